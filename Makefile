@@ -19,7 +19,7 @@ test-slow: $(VENV)/installed-test
 
 # Kills, freezes and scales every service, cuts their connections, and audits the result.
 test-chaos: $(VENV)/installed-test
-	$(BIN)/pytest -m slow tests/chaos
+	$(BIN)/pytest -m slow tests/chaos tests/end_to_end/test_hosts.py
 
 # The same with 100 faults. CHAOS_SEED chooses them.
 test-chaos-long: $(VENV)/installed-test

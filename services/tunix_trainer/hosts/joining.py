@@ -28,6 +28,7 @@ def join_devices(config: RunConfig, host: int) -> None:
         _log.info("joining at %s, as host %d of %d", coordinator, host, hosts)
         # That service would take SIGTERM for itself, and the trainer would not drain.
         jax.config.update("jax_enable_preemption_service", False)
+        _compile_alike()
         jax.distributed.initialize(
             coordinator,
             num_processes=hosts,
@@ -36,6 +37,17 @@ def join_devices(config: RunConfig, host: int) -> None:
             coordinator_bind_address=coordinator if on_loopback else None,
             initialization_timeout=_JOIN_SECONDS,
         )
+
+
+def _compile_alike() -> None:
+    """Keeps Python's call stack, which is not the same on host 0, out of the compiled programs.
+
+    XLA names a launch by its program's fingerprint, which covers that stack. Hosts whose names differ
+    wait for one another for ever.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Or else the cache could answer with a program that was compiled with a stack.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
 
 
 def _join_pathways(hosts: int) -> None:
