@@ -54,12 +54,12 @@ class Follower:
     async def run(self) -> None:
         """Follows the trainer for ever. Raises Mismatch if the engine cannot join."""
         await self._peers.refresh()
-        looking_up = asyncio.create_task(self._peers.run())
-        try:
-            async with connect(self._config, self._config.network.trainer) as channel:
-                await reconnecting("trainer", lambda: self._follow(channel))
-        finally:
-            looking_up.cancel()
+        async with (
+            connect(self._config, self._config.network.trainer) as channel,
+            asyncio.TaskGroup() as tasks,
+        ):
+            tasks.create_task(self._peers.run())
+            await reconnecting("trainer", lambda: self._follow(channel))
 
     async def _follow(self, channel: grpc.aio.Channel) -> None:
         stream: _Trainer = Stream(VersionsServiceStub(channel).Subscribe())

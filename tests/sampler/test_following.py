@@ -203,6 +203,16 @@ async def test_the_join_check_fits_the_shortest_episodes(start):
     assert 0 < max(lengths) <= 16
 
 
+async def test_a_failure_in_looking_up_peers_ends_the_sampler(start, monkeypatch):
+    async def run(peers):
+        raise LookupError
+
+    monkeypatch.setattr(Peers, "run", run)
+    fleet = await start(1)
+    with pytest.RaisesGroup(LookupError, flatten_subgroups=True):
+        await asyncio.wait_for(fleet.tasks[0], 10)
+
+
 async def test_a_dead_engine_fails_its_calls_and_its_liveness(start):
     fleet = await start(1)
     fleet.publish(0)
