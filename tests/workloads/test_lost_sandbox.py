@@ -1,0 +1,46 @@
+"""However a task is scored, a lost container earns no reward. The runtime here is a double."""
+
+import contextlib
+
+import pytest
+
+from tunix_common.workloads import SandboxEnvironment
+from tunix_common.workloads.sandbox import box
+from tunix_common.workloads.sandbox.pool import Pool
+from tunix_common.workloads.sandbox.runtime import Gone
+
+
+class Fragile:
+    """Every command succeeds, until the container is lost."""
+
+    lost = False
+
+    def pull(self, image, settings):
+        pass
+
+    def start(self, image, settings):
+        return "container"
+
+    def execute(self, name, command, stdin, seconds):
+        if self.lost:
+            raise Gone
+        yield 2, b"0\n"
+
+    def remove(self, name):
+        pass
+
+
+@pytest.mark.parametrize(("check", "earned"), [(None, 0), ("true", 1)])
+def test_a_lost_container_is_an_error_with_or_without_a_check(monkeypatch, check, earned):
+    runtime = Fragile()
+    monkeypatch.setattr(box, "pool_for", lambda settings: Pool(runtime, settings))
+    environment = SandboxEnvironment(
+        {"question": "?", "image": "any", "check": check}, reward_fn=lambda task, action: 0.5
+    )
+    with contextlib.closing(environment):
+        environment.reset()
+        assert environment.step("Done.")[1] == 0.5
+        assert environment.final_reward_fn() == earned
+        runtime.lost = True
+        with pytest.raises(RuntimeError, match="before the episode was graded"):
+            environment.final_reward_fn()
