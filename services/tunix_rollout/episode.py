@@ -55,10 +55,11 @@ class Stage:
 
 
 async def run_episode(stage: Stage, lease: Lease, index: int, timeline: Timeline) -> Episode:
-    """Plays the episode, again after a failure while it has retries left."""
+    """Plays the episode, again after a failure while it has retries left that could help."""
     for attempts in range(1, stage.config.rollout.retries + 2):
-        episode = await _Attempt(stage, lease, index, attempts, timeline).run()
-        if episode.status in GRADED:
+        attempt = _Attempt(stage, lease, index, attempts, timeline)
+        episode = await attempt.run()
+        if episode.status in GRADED or attempt.is_hopeless:
             break
     episode.spans.extend(timeline.spans)
     return _within_limits(episode)
@@ -104,6 +105,8 @@ class _Attempt:
         self._dialogue: Dialogue | None = None
         self._reward = 0.0
         self._parts: dict[str, float] = defaultdict(float)
+        self.is_hopeless = False
+        """Whether another attempt, which has the same task and seed, would fail as this one did."""
 
     async def run(self) -> Episode:
         episode = self._episode
@@ -118,6 +121,7 @@ class _Attempt:
             episode.error = f"not over after episode_timeout ({self._limits.episode_timeout:g} s)"
         except Exception as error:
             episode.status, episode.error = Episode.STATUS_ERROR, _describe(error)
+            self.is_hopeless = isinstance(error, PromptTooLong)
             _log.warning(
                 "episode %d of group %d failed: %s",
                 episode.index,

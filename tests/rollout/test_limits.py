@@ -63,6 +63,14 @@ async def test_episode_too_large_to_submit_is_one_clear_error(tmp_path, tiny_mod
     assert played.episode.ByteSize() < 5000
 
 
+@pytest.mark.parametrize(("length", "unit"), [(100, "tokens"), (100_000, "characters")])
+async def test_first_prompt_that_cannot_fit_is_not_retried(tmp_path, tiny_model, length, unit):
+    config = config_for(tmp_path, Obliging, {"retries": 2, "max_episode_tokens": 64})
+    played = await play_episode(config, tiny_model, ["a"], {"length": length})
+    assert (played.status, played.reward, played.episode.attempts) == ("error", None, 1)
+    assert played.episode.error.endswith(f"{unit}, and rollout.max_episode_tokens is 64")
+
+
 @pytest.mark.parametrize("levels", [101, 5000])
 async def test_deep_values_are_cut_to_what_the_broker_stores(tmp_path, tiny_model, levels):
     config = config_for(tmp_path, Obliging, agent={"class": reference(Hoarder)})
