@@ -18,3 +18,10 @@ class Mismatch(InputError):
 
 class Interrupted(Exception):
     """The trainer must end through no fault of its own, and should be started again."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The first exception in a group, however deeply task groups have wrapped it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -31,11 +31,12 @@ class Threads(Executor):
 
     def _work(self, mailbox: _Mailbox) -> None:
         while True:
-            _run(*mailbox.get())
+            fulfil(*mailbox.get())
             self._idle.append(mailbox)
 
 
-def _run(future: Future[Any], function: Callable[[], Any]) -> None:
+def fulfil(future: Future[Any], function: Callable[[], Any]) -> None:
+    """Calls the function in this thread, unless its future was cancelled."""
     if future.set_running_or_notify_cancel():
         try:
             result = function()

@@ -55,6 +55,11 @@ def read_episodes(
         }
 
 
+def read_body(log: RunLog, id: int) -> Episode:
+    """The episode with this row id, as its worker sent it."""
+    return Episode.FromString(log.value("SELECT episode FROM bodies WHERE id = ?", id))
+
+
 def _segment(segment: Segment) -> dict[str, list[Any]]:
     versions = [None if v == NOT_SAMPLED else v for v in unpack_ints(segment.versions).tolist()]
     logprobs = zip(unpack_floats(segment.logprobs).tolist(), versions, strict=True)

@@ -5,6 +5,7 @@ import socket
 from collections.abc import AsyncIterator
 
 from tunix_common.config import RunConfig
+from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import duty_cycle, prometheus, recorder
@@ -44,7 +45,7 @@ async def observed(
 def _replica_name(address: str) -> str:
     """Replicas in containers all listen on the same address, and differ in their host's name."""
     host, _, port = address.rpartition(":")
-    return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else address
+    return f"{socket.gethostname()}:{port}" if host in EVERY_INTERFACE else address
 
 
 def _offer_profiles(

@@ -29,7 +29,7 @@ from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
 from tunix_console.transcripts import printable, show_message
 from tunix_environment.player import Player, load_environment
-from tunix_rollout.dialogue import Dialogue, load_agent
+from tunix_rollout.dialogue import Dialogue, load_agent, turn_limit
 
 Ask = Callable[[PlayRequest], PlayResponse]
 
@@ -46,8 +46,7 @@ def rehearse(
         dialogue = Dialogue(environment, make_agent, reset.task_json, outcome, takes_tools=False)
         screen = _Screen(console)
         screen.show(dialogue.messages())
-        limit = config.rollout_of(environment).max_turns
-        turns_left = min(limit, max(outcome.max_steps, 0) or limit)
+        turns_left = turn_limit(config.rollout_of(environment).max_turns, outcome)
         while turns_left and not (outcome.terminated or outcome.truncated):
             if (reply := screen.read_reply()) is None:
                 break

@@ -21,6 +21,7 @@ from tunix_common.errors import (
     InputError,
     Interrupted,
     Mismatch,
+    first_cause,
 )
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry.logs import configure_logs
@@ -86,8 +87,7 @@ def _own_address(config: RunConfig, service: str, name: str | None) -> str:
 
 def _report(error: BaseException) -> int:
     """Ends the log with the cause, and returns the exit status."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error)
     if is_disk_full(error):
         error = InputError(f"The disk is full. Make room, and then resume the run. ({error})")
     if isinstance(error, InputError):

@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
+from tunix_common.threads import fulfil
 from tunix_environment.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import describe
 from tunix_environment.player import Player, load_hosted
@@ -33,12 +34,7 @@ class _MainThread(Executor):
 
     def run_for_ever(self) -> None:
         while True:
-            future, function = self._work.get()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    future.set_exception(error)
+            fulfil(*self._work.get())
 
 
 async def _play(host: socket.socket, main_thread: Executor) -> None:

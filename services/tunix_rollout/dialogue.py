@@ -50,6 +50,11 @@ def _has_tools(config: EnvironmentConfig) -> bool:
     return bool(config.args.get("tools") or config.args.get("tool_map"))
 
 
+def turn_limit(max_turns: int, first: Outcome) -> int:
+    """The run's limit, or the one in the environment's first answer if that is lower."""
+    return min(max_turns, first.max_steps) if first.max_steps > 0 else max_turns
+
+
 class Dialogue:
     def __init__(
         self,

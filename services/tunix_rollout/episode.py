@@ -22,7 +22,7 @@ from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 from tunix_common.rpc.pool import Pool
 from tunix_common.telemetry.timeline import Timeline
 from tunix_rollout.chat import Chat
-from tunix_rollout.dialogue import Dialogue
+from tunix_rollout.dialogue import Dialogue, turn_limit
 from tunix_rollout.playing import EnvironmentLink
 from tunix_rollout.sampling import SamplerLink, Samplers
 from tunix_rollout.transcript import Transcript
@@ -138,7 +138,7 @@ class _Attempt:
 
     async def _play(self) -> "Finish.Reason":
         dialogue, outcome = await self._begin()
-        max_turns = min(self._limits.max_turns, max(outcome.max_steps, 0) or self._limits.max_turns)
+        max_turns = turn_limit(self._limits.max_turns, outcome)
         while not (outcome.terminated or outcome.truncated):
             if self._episode.turns == max_turns:
                 return Finish.REASON_MAX_TURNS

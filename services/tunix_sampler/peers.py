@@ -8,6 +8,7 @@ import contextlib
 import socket
 
 from tunix_common.config import RunConfig
+from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.rpc.pool import REFRESH_SECONDS, resolve
 
 
@@ -37,7 +38,7 @@ class Peers:
         host, _, port = address.rpartition(":")
         if port != self._port:
             return False
-        if self._host not in ("0.0.0.0", "[::]"):
+        if self._host not in EVERY_INTERFACE:
             return self._host in (host, self.names[address].rpartition(":")[0])
         # Only an address of this machine can be bound.
         try:

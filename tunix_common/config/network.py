@@ -7,6 +7,9 @@ from pydantic import Field, model_validator
 from tunix_common.config.base import Address, Addresses, LocalPath, Section
 from tunix_common.config.credentials import TlsConfig
 
+EVERY_INTERFACE = ("0.0.0.0", "[::]")
+"""The hosts with which a server listens on all of its machine's addresses."""
+
 
 class NetworkConfig(Section):
     broker: Address = "127.0.0.1:7400"

@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tunix_common.config import Credentials, RunConfig
-from tunix_common.errors import InputError
+from tunix_common.errors import InputError, first_cause
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, OverLimit
 from tunix_common.rpc.refusals import Refusals, explain_handshake, is_refusal
 from tunix_common.rpc.secrets import Certificates, Tokens, own_credentials, watch_certificates
@@ -211,7 +211,7 @@ async def reconnecting(peer: str, session: Callable[[], Awaitable[T]]) -> T:
         try:
             return await session()
         except Exception as error:
-            cause = _first_cause(error)
+            cause = first_cause(error)
             if isinstance(cause, grpc.aio.AioRpcError) and is_refusal(cause):
                 refusals.note(cause)
                 if refusals.lasting:
@@ -228,12 +228,6 @@ async def reconnecting(peer: str, session: Callable[[], Awaitable[T]]) -> T:
             _log.info("waiting for the %s", peer)
         await asyncio.sleep(delay * random.uniform(0.5, 1))
         delay = min(2 * delay, 1)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 def _passed_limit(error: BaseException) -> str | None:

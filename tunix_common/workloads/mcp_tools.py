@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunix_common.environments import ToolEnvironment
-from tunix_common.errors import InputError
+from tunix_common.errors import InputError, first_cause
 from tunix_common.plain import to_text
 from tunix_common.tools import BaseTool, ToolOutput
 from tunix_common.workloads.checks import require, trial_instance
@@ -83,9 +83,7 @@ def _connect(server: Any, portal: Any, stack: contextlib.ExitStack) -> list[_Mcp
         session = portal.wrap_async_context_manager(_opened(client))
         listed = session.__enter__()
     except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = first_cause(error)
         name = server.get("url", server.get("command")) if isinstance(server, dict) else server.name
         raise InputError(
             f"The MCP server `{name}` did not list its tools: {cause!r}. Check its command or URL."

@@ -9,7 +9,7 @@ import sqlite3
 
 from tunix_broker.log import RunLog
 from tunix_broker.monitoring.stretches import Stretch, clip, flatten
-from tunix_common.protos.episode_pb2 import Episode
+from tunix_broker.reading import read_body
 
 # A group that starts this soon after a place came free is taken to have waited for that place.
 _PROMPT_SECONDS = 0.5
@@ -50,7 +50,7 @@ def published_at(log: RunLog, version: int) -> float:
 
 
 def _activity(log: RunLog, row: sqlite3.Row) -> list[Stretch]:
-    episode = Episode.FromString(log.value("SELECT episode FROM bodies WHERE id = ?", row["id"]))
+    episode = read_body(log, row["id"])
     return [
         stretch._replace(environment=row["environment"], group=row["group_id"], episode=row["idx"])
         for stretch in flatten(episode.spans)

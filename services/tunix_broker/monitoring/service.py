@@ -22,6 +22,7 @@ from tunix_broker.monitoring.store import StoredSpan, StoreWriter
 from tunix_broker.monitoring.views import read_view
 from tunix_broker.run import Run
 from tunix_common.config import RunConfig
+from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import InputError
 from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.protos.telemetry_pb2 import (
@@ -166,6 +167,6 @@ def _next_batch(items: Iterator[dict[str, Any]]) -> list[str]:
 def _reachable(address: str, peer: str) -> str:
     """In an address that stands for every interface, puts the one from which the call came."""
     host, _, port = address.rpartition(":")
-    if host not in ("0.0.0.0", "[::]"):
+    if host not in EVERY_INTERFACE:
         return address
     return f"{unquote(peer).partition(':')[2].rpartition(':')[0]}:{port}"

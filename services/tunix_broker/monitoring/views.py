@@ -18,9 +18,8 @@ from tunix_broker.monitoring.awaited import published_at
 from tunix_broker.monitoring.status import read_status
 from tunix_broker.monitoring.store import read_spans
 from tunix_broker.monitoring.stretches import flatten
-from tunix_broker.reading import read_episodes
+from tunix_broker.reading import read_body, read_episodes
 from tunix_common.errors import InputError
-from tunix_common.protos.episode_pb2 import Episode
 
 Item = dict[str, Any]
 Number = Annotated[int, pydantic.Field(ge=0, lt=2**62)]
@@ -75,7 +74,7 @@ def timeline(log: RunLog, last: Number | None = None, steps: Number = 4) -> Iter
         "published": {step: published_at(log, step) for step in range(first, last + 1)[-100:]},
         "episode_count": len(rows),
         "episodes": [
-            dict(row, stretches=[s[:4] for s in flatten(_body(log, row["id"]).spans)])
+            dict(row, stretches=[s[:4] for s in flatten(read_body(log, row["id"]).spans)])
             for row in shown
         ],
         "spans": [span._asdict() for span in read_spans(log.run_dir, start, end, _MAX_SPANS)],
@@ -104,7 +103,7 @@ def browse(
 
 def episode(log: RunLog, id: Number) -> Iterator[Item]:
     for row in log.rows(f"{_SUMMARY} WHERE episodes.id = ?", id):
-        body = _body(log, id)
+        body = read_body(log, id)
         yield dict(
             row,
             # As text, because these may hold numbers that JavaScript cannot.
@@ -132,12 +131,8 @@ def trace(log: RunLog, first: Number = 1, last: Number | None = None) -> Iterato
     # As in `read_episodes`, no query stays open at a yield.
     for id in [row["id"] for row in log.db.execute(query, (start, end))]:
         (row,) = log.rows(f"{_SUMMARY} WHERE episodes.id = ?", id)
-        spans = _body(log, id).spans
+        spans = read_body(log, id).spans
         yield dict(row, spans=[(s.name, s.start, s.end, s.detail) for s in spans if s.end])
-
-
-def _body(log: RunLog, id: int) -> Episode:
-    return Episode.FromString(log.value("SELECT episode FROM bodies WHERE id = ?", id))
 
 
 _checked = pydantic.validate_call(config=pydantic.ConfigDict(arbitrary_types_allowed=True))

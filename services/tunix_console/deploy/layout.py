@@ -28,7 +28,7 @@ def plan_layout(config: RunConfig) -> Layout:
     deploy = config.deploy
     trainer = node_pool("deploy.trainer", deploy.trainer)
     sampler = node_pool("deploy.sampler", deploy.sampler)
-    namespace = deploy.name or _as_name(config.run_dir.name)
+    namespace = _namespace(config)
     _check_name("deploy.name", namespace, _LONGEST_NAME)
     layout = Layout(
         namespace,
@@ -56,8 +56,11 @@ def bucket_folder(config: RunConfig) -> str | None:
         return config.checkpoint_dir
     if not config.deploy.bucket:
         return None
-    name = config.deploy.name or _as_name(config.run_dir.name)
-    return f"{config.deploy.bucket.rstrip('/')}/{name}/checkpoints"
+    return f"{config.deploy.bucket.rstrip('/')}/{_namespace(config)}/checkpoints"
+
+
+def _namespace(config: RunConfig) -> str:
+    return config.deploy.name or _as_name(config.run_dir.name)
 
 
 def _overlay(config: RunConfig, trainer: NodePool | None, sampler: NodePool | None) -> str:
