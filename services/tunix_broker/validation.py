@@ -13,7 +13,7 @@ from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, parse_json
 
 # Squares and sums of rewards must stay finite, in float32 too.
-MAX_REWARD = 1e15
+_MAX_EPISODE_REWARD = 1e15
 _MAX_SECONDS = 1e12
 
 
@@ -24,9 +24,10 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
     if episode.HasField("reward") != (episode.status in GRADED):
         return "it must have a reward if and only if it was graded"
     if not all(
-        abs(reward) <= MAX_REWARD for reward in (episode.reward, *episode.reward_parts.values())
+        abs(reward) <= _MAX_EPISODE_REWARD
+        for reward in (episode.reward, *episode.reward_parts.values())
     ):
-        return f"a reward is not a number within ±{MAX_REWARD:g}"
+        return f"a reward is not a number within ±{_MAX_EPISODE_REWARD:g}"
     if fault := _spans_fault(episode.spans):
         return fault
     try:

@@ -20,7 +20,7 @@ class Kind(enum.IntEnum):
     """In place of a response: the exception, as text."""
 
 
-async def write_frame(writer: asyncio.StreamWriter, kind: Kind, body: bytes = b"") -> None:
+async def write_frame(writer: asyncio.StreamWriter, kind: Kind, body: bytes) -> None:
     writer.write(_HEADER.pack(kind, len(body)) + body)
     await writer.drain()
 

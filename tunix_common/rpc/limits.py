@@ -23,26 +23,26 @@ def check_size(what: str, size: int, limit: int | None = None) -> None:
         raise OverLimit(f"{what} has {size:,} bytes, and the limit is {limit:,}")
 
 
-def parse_json(text: str, max_nesting: int = MAX_NESTING) -> Any:
+def parse_json(text: str) -> Any:
     """`json.loads`, for text from outside. Raises ValueError if it is not JSON, or is too deep."""
     try:
         value = json.loads(text)
     except RecursionError:
-        raise _too_deep(max_nesting) from None
-    if text.count("[") + text.count("{") > max_nesting:
-        check_nesting(value, max_nesting)
+        raise _too_deep() from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        _check_nesting(value)
     return value
 
 
-def check_nesting(value: Any, max_nesting: int = MAX_NESTING) -> None:
+def _check_nesting(value: Any) -> None:
     level = [value]
-    for _ in range(max_nesting + 1):
+    for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, list | dict)]
         if not containers:
             return
         level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    raise _too_deep(max_nesting)
+    raise _too_deep()
 
 
-def _too_deep(max_nesting: int) -> OverLimit:
-    return OverLimit(f"the JSON is nested more than {max_nesting} levels deep")
+def _too_deep() -> OverLimit:
+    return OverLimit(f"the JSON is nested more than {MAX_NESTING} levels deep")

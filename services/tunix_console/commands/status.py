@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tunix_common.errors import InputError
 from tunix_console.commands import RunDirOrAddress
 from tunix_console.commands.credentials import takes_credentials
 
@@ -54,8 +55,6 @@ def status(
 
 
 def _updates(source: "Source") -> Iterator[dict[str, Any]]:
-    from tunix_common.errors import InputError
-
     yield (update := source.status())
     while update["state"] == "running":
         time.sleep(_WATCH_SECONDS)
