@@ -15,30 +15,44 @@ from jax import Array
 from tunix_common.models.decoder import soft_cap
 from tunix_common.trees import Tree
 
-QUERY_BLOCK = 32
-KEY_BLOCK = 128
+_ROUND = 32
+"""How many queries attend at once."""
+
+
+class TileShape(NamedTuple):
+    queries: int
+    keys: int
+
+
+WIDE = TileShape(_ROUND, 128)
+NARROW = TileShape(4, 64)
+"""For a CPU that decodes. Most keys are then one query's own, and the others' scores are wasted."""
 
 
 class Tiles(NamedTuple):
-    nodes: Any  # [query blocks, queries], each query's node in the tree; -1 for padding
-    slots: Any  # [key blocks, KEY_BLOCK], each node's slot
-    positions: Any  # [key blocks, KEY_BLOCK]
-    subtree_end: Any  # [key blocks, KEY_BLOCK]
-    visits: Any  # [query blocks, key blocks], the key blocks that each query block needs first
-    counts: Any  # [query blocks], how many those are
+    nodes: Any  # [rounds, query blocks, queries], each query's node in the tree; -1 for padding
+    slots: Any  # [key blocks, keys], each node's slot
+    positions: Any  # [key blocks, keys]
+    subtree_end: Any  # [key blocks, keys]
+    visits: Any  # [rounds, query blocks, key blocks], the key blocks, with the needed ones first
+    counts: Any  # [rounds], the most that any of its query blocks needs
 
 
-def make_tiles(tree: Tree, nodes: np.ndarray, queries: int, cache_tokens: int) -> Tiles:
-    blocks = -(-cache_tokens // KEY_BLOCK)
-    padded = np.full((max(queries // QUERY_BLOCK, 1), min(queries, QUERY_BLOCK)), -1, np.int32)
-    padded.flat[: len(nodes)] = nodes
-    keys = np.zeros((3, blocks * KEY_BLOCK), np.int32)
+def make_tiles(
+    tree: Tree, nodes: np.ndarray, queries: int, cache_tokens: int, shape: TileShape = WIDE
+) -> Tiles:
+    blocks = -(-cache_tokens // shape.keys)
+    padded = np.full(queries, -1, np.int32)
+    padded[: len(nodes)] = nodes
+    padded = padded.reshape(max(queries // _ROUND, 1), -1, min(queries, shape.queries))
+    keys = np.zeros((3, blocks * shape.keys), np.int32)
     keys[:, : len(tree.values)] = tree.values, tree.positions, tree.subtree_end
-    slots, positions, subtree_end = keys.reshape(3, blocks, KEY_BLOCK)
-    first, end = np.arange(blocks) * KEY_BLOCK, subtree_end.max(axis=1)
-    needed = ((first <= padded[..., None]) & (padded[..., None] < end)).any(axis=1)
-    visits = np.argsort(~needed, axis=1, kind="stable").astype(np.int32)
-    return Tiles(padded, slots, positions, subtree_end, visits, needed.sum(axis=1, dtype=np.int32))
+    slots, positions, subtree_end = keys.reshape(3, blocks, shape.keys)
+    first, end = np.arange(blocks) * shape.keys, subtree_end.max(axis=1)
+    needed = ((first <= padded[..., None]) & (padded[..., None] < end)).any(axis=-2)
+    visits = np.argsort(~needed, axis=-1, kind="stable").astype(np.int32)
+    counts = needed.sum(axis=-1, dtype=np.int32).max(axis=-1)
+    return Tiles(padded, slots, positions, subtree_end, visits, counts)
 
 
 def attend_to_cache(
@@ -46,17 +60,17 @@ def attend_to_cache(
 ) -> Array:
     """q is [queries, kv_heads, group, head_size]; keys and values are [kv_heads, slots, head_size]."""
     _, kv_heads, group, size = q.shape
+    width = tiles.slots.shape[1]
     product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
-    def attend_block(block: tuple[Array, Array, Array, Array]) -> Array:
-        q, nodes, visits, count = block
+    def attend_block(q: Array, nodes: Array, visits: Array, count: Array) -> Array:
         q = q.transpose(1, 0, 2, 3).reshape(kv_heads, -1, size)
         nodes = jnp.repeat(nodes, group)[:, None]
 
         def visit(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, mixed = state
             slots = tiles.slots[visits[turn]]
-            index = visits[turn] * KEY_BLOCK + jnp.arange(KEY_BLOCK)
+            index = visits[turn] * width + jnp.arange(width)
             visible = (index <= nodes) & (nodes < tiles.subtree_end[visits[turn]])
             if window is not None:
                 visible &= tiles.positions.ravel()[nodes] - tiles.positions[visits[turn]] < window
@@ -79,7 +93,6 @@ def attend_to_cache(
         mixed = (mixed / jnp.maximum(total, 1e-30)).astype(q.dtype)
         return mixed.reshape(kv_heads, -1, group, size).transpose(1, 0, 2, 3)
 
-    blocks = q.reshape(*tiles.nodes.shape, *q.shape[1:])
-    return jax.lax.map(attend_block, (blocks, tiles.nodes, tiles.visits, tiles.counts)).reshape(
-        q.shape
-    )
+    attend_round = jax.vmap(attend_block, in_axes=(0, 0, 0, None))
+    rounds = (q.reshape(*tiles.nodes.shape, *q.shape[1:]), tiles.nodes, tiles.visits, tiles.counts)
+    return jax.lax.map(lambda own: attend_round(*own), rounds).reshape(q.shape)

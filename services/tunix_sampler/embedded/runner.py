@@ -12,7 +12,7 @@ from tunix_common.models.decoder import Params
 from tunix_common.models.placement import Placement
 from tunix_common.models.tensors import LAYERS, tensor_names
 from tunix_common.trees import build_tree
-from tunix_sampler.embedded.attention import make_tiles
+from tunix_sampler.embedded.attention import NARROW, WIDE, make_tiles
 from tunix_sampler.embedded.programs import Programs
 from tunix_sampler.embedded.scheduler import Plan
 
@@ -87,7 +87,8 @@ class Runner:
         count = len(plan.nodes)
         tokens[:count], positions[:count] = plan.tokens, plan.tree.positions[plan.nodes]
         slots[:count], slots[count:] = plan.tree.values[plan.nodes], self._cache_tokens
-        tiles = make_tiles(plan.tree, plan.nodes, size, self._cache_tokens)
+        shape = WIDE if self._placement.on_tpu or size > self._draws else NARROW
+        tiles = make_tiles(plan.tree, plan.nodes, size, self._cache_tokens, shape)
         inputs = jax.device_put((positions, slots, tiles), self._placement.replicated)
         x = self._programs.embed(weights.ends, tokens)
         for index, layer in enumerate(weights.layers):
