@@ -1,5 +1,7 @@
 """The trainer's logprob of each target in a batch of tree rows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,8 +11,10 @@ from tunix_common.models.placement import ROWS, TENSOR, Placement
 from tunix_trainer.attention import attention_for
 from tunix_trainer.batches import Batch
 
-# A TPU gathers the head for each chunk, so it needs long ones to spend its time multiplying.
-_CPU_CHUNK, _TPU_CHUNK = 128, 1024
+# Each chunk reads the head and adds to its gradient, so only long ones spend their time multiplying.
+_CPU_CHUNK, _TPU_CHUNK = 512, 1024
+# A CPU cuts the last chunk down to a multiple of this.
+_CPU_GRAIN = 128
 
 
 def target_logprobs(
@@ -32,25 +36,31 @@ def target_logprobs(
     hidden = placement.constrain(hidden, ROWS)
     length = batch.sources.shape[1]
     size = min(length, _TPU_CHUNK if placement.on_tpu else _CPU_CHUNK)
+    grain = size if placement.on_tpu else _CPU_GRAIN
     sources = jnp.pad(batch.sources, [(0, 0), (0, -length % size)])
 
-    def project(start: Array) -> Array:
-        chunk = _pick(hidden, jax.lax.dynamic_slice_in_dim(sources, start, size, axis=1))
+    def project(count: int, start: Array) -> Array:
+        chunk = _pick(hidden, jax.lax.dynamic_slice_in_dim(sources, start, count, axis=1))
         logits = placement.constrain(model.logits(chunk), ROWS, None, TENSOR)
         logprobs = jax.nn.log_softmax(logits / temperature)
         entropy = jax.lax.stop_gradient(-jnp.sum(jnp.exp(logprobs) * logprobs, -1))
-        places = jnp.clip(batch.places - start, 0, size - 1)
+        places = jnp.clip(batch.places - start, 0, count - 1)
         found = jnp.stack([_pick(logprobs, places, batch.targets), _pick(entropy, places)])
         return jnp.where(places == batch.places - start, found, 0)
 
     def skip(start: Array) -> Array:
         return jnp.zeros((2, *batch.targets.shape))
 
-    @jax.checkpoint
-    def visit(start: Array) -> Array:
-        return jax.lax.cond(start < batch.source_count, project, skip, start)
+    counts = [*range(grain, size, grain), size]
+    branches = [skip, *(functools.partial(project, count) for count in counts)]
 
-    logprobs, entropy = jax.lax.map(visit, jnp.arange(0, length, size)).sum(0)
+    def visit(start: Array) -> Array:
+        return jax.lax.switch(-((start - batch.source_count) // grain), branches, start)
+
+    # The backward pass computes the logits again, unless they are one chunk's and memory is no worry.
+    again = remat or length > size
+    starts = jnp.arange(0, length, size)
+    logprobs, entropy = jax.lax.map(jax.checkpoint(visit) if again else visit, starts).sum(0)
     return logprobs, entropy
 
 
