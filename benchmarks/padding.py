@@ -1,4 +1,7 @@
-"""Padding in the broker's micro-batches: long-tailed lengths, and the trainer as the bottleneck."""
+"""Padding in the broker's micro-batches: long-tailed lengths, and the trainer as the bottleneck.
+
+The first step is left out: it begins with an idle trainer, which is sent whatever there is.
+"""
 
 import asyncio
 import tempfile
@@ -14,7 +17,7 @@ from tests.support.runs import make_config
 from tunix_common.protos.broker_pb2 import CollectRequest, Lease, MicroBatch, Submit
 from tunix_common.rpc.arrays import unpack_ints
 
-STEP_SIZE, STEPS = 256, 4
+STEP_SIZE, STEPS = 256, 9
 LONGEST, MEDIAN, PROMPT = 8192, 1000, 200
 ROWS = (1, 4, 16)
 
@@ -53,7 +56,8 @@ async def measure(rows: int, seed: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         config = make_config(Path(folder), folder, rollout={"max_episode_tokens": LONGEST})
     await run_broker(play, train, bucket_ladder(config, rows), step_size=STEP_SIZE, steps=STEPS)
-    groups = range(STEPS * STEP_SIZE // GROUP_SIZE)
+    slots, used = slots[1:], used[1:]
+    groups = range(STEP_SIZE // GROUP_SIZE, STEPS * STEP_SIZE // GROUP_SIZE)
     # An episode's last token is only a target, and takes no slot.
     distinct = sum(PROMPT + (lengths_of(seed, group) - PROMPT - 1).sum() for group in groups)
     return Figures(
@@ -70,7 +74,7 @@ def main() -> None:
         return [rows, *(spread(values, style) for values, style in columns)]
 
     print(
-        f"{STEPS} steps of {STEP_SIZE} episodes, of a median of {MEDIAN:,} tokens and at most "
+        f"Steps 2 to {STEPS}, of {STEP_SIZE} episodes, of a median of {MEDIAN:,} tokens and at most "
         f"{LONGEST:,}, in the default buckets.\n"
     )
     with asyncio.Runner() as runner:

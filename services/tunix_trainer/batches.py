@@ -30,7 +30,9 @@ class Batch(NamedTuple):
 def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
     """`rows` is how many the mesh trains side by side."""
     top = config.rollout.max_episode_tokens
-    lengths = config.train.buckets or [max(top // share, min(top, 128)) for share in (4, 2, 1)]
+    # A step's last micro-batch is partly empty, which costs more the more rows it has.
+    shares = (8, 4, 2, 1) if rows >= 8 else (4, 2, 1)
+    lengths = config.train.buckets or [max(top // share, min(top, 128)) for share in shares]
     return [
         Bucket(rows=rows, length=n, targets=n * _TARGETS_PER_TOKEN) for n in sorted(set(lengths))
     ]

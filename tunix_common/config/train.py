@@ -109,7 +109,8 @@ class TrainConfig(Section):
     checkpoint_dir: Location | None = None
     """Where the trainer keeps them. By default, `checkpoints` in the run folder."""
     buckets: list[PositiveInt] | None = Field(None, min_length=1)
-    """The row lengths to compile for. By default, `max_episode_tokens`, a half and a quarter."""
+    """The row lengths to compile for. By default, `max_episode_tokens`, a half and a quarter, and
+    also an eighth on a mesh that trains eight rows or more at once."""
     mesh: MeshConfig = MeshConfig()
     remat: bool | None = None
     """Save memory by computing each layer again in the backward pass. By default, only on a TPU."""
