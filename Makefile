@@ -120,8 +120,9 @@ $(VENV)-tunix/installed:
 
 # BENCH names the benchmarks to run. By default, all. An empty PYTHON_WITH_TUNIX leaves Tunix out.
 PYTHON_WITH_TUNIX ?= $(abspath $(VENV)-tunix)/bin/python
+AGAINST_TUNIX = $(if $(BENCH),$(filter slow_tools real_model,$(BENCH)),all)
 bench: $(VENV)/installed-bench \
-		$(if $(filter file,$(origin PYTHON_WITH_TUNIX)),$(VENV)-tunix/installed)
+		$(and $(AGAINST_TUNIX),$(filter file,$(origin PYTHON_WITH_TUNIX)),$(VENV)-tunix/installed)
 	PYTHON_WITH_TUNIX=$(PYTHON_WITH_TUNIX) $(BIN)/python -m benchmarks $(BENCH)
 
 # Pins the newest set that resolves on every platform. Needs uv.

@@ -1,15 +1,16 @@
 """SmolLM2-135M in float32: tree rows against plain packing, and FLOP/s against XLA's multiply.
 
-The episodes are those of the calculator example's first step, all 32 of them. Only the work that a
-token needs is counted (see `Model`): no padding, nothing that is computed twice, and a shared token
-once. Each repeat times the multiply before and after each figure, and takes the faster.
+The episodes are those of the quickstart's run, which is trained first if it is not there. Replies share
+more as the model learns, so the trainer's repeats are the run's first, middle and last step, with all
+32 episodes of each. Only the work that a token needs is counted (see `Model`): no padding, nothing
+that is computed twice, and a shared token once. The multiply is timed before and after each figure,
+and the faster counts.
 """
 
 import asyncio
 import contextlib
 import multiprocessing
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -58,6 +59,18 @@ class Timing(NamedTuple):
     """The multiply's FLOP/s at the time."""
 
 
+class Trained(NamedTuple):
+    batches: list[tuple[MicroBatch, int]]
+    timing: Timing
+    """Of the micro-batches alone."""
+    seconds: float
+    """With the optimizer's step."""
+    norm: float
+
+    def __str__(self) -> str:
+        return f"{sum(real for _, real in self.batches):,} tokens, {self.seconds:.1f} s"
+
+
 def multiply_rate() -> float:
     """The best of a few tries, in a square shape and in that of a row through the MLP."""
     import jax
@@ -79,17 +92,18 @@ def timed(work: Callable[[], float]) -> Timing:
     return Timing(work(), max(before, multiply_rate()))
 
 
-def rates(name: str, flops: int, timings: list[Timing]) -> list[str]:
-    own, multiply = [flops / t.seconds / 1e9 for t in timings], [t.multiply / 1e9 for t in timings]
+def rates(name: str, flops: list[int], timings: list[Timing]) -> list[str]:
+    own = ratios(flops, (timing.seconds * 1e9 for timing in timings))
+    multiply = [timing.multiply / 1e9 for timing in timings]
     return [name, spread(own, ".0f"), spread(multiply, ".0f"), spread(ratios(own, multiply), ".0%")]
 
 
-def first_step(config: RunConfig) -> tuple[list[Segment], float]:
+def step_of(config: RunConfig, step: int) -> tuple[list[Segment], float]:
     """Its segments, even those of groups with equal rewards, and its denominator."""
     weigh = Grading(config.train).weight
     with contextlib.closing(RunLog(config.run_dir)) as log:
-        played = [e for group in log.groups_in(1) for e in log.episodes_with_signal(group, kl=True)]
-        return [s for e in played for s in segments_of(*e, weigh)], log.denominator(1)
+        played = [e for g in log.groups_in(step) for e in log.episodes_with_signal(g, kl=True)]
+        return [s for e in played for s in segments_of(*e, weigh)], log.denominator(step)
 
 
 def tree_rows(segments: list[Segment], buckets: list[Bucket]) -> Iterator[tuple[MicroBatch, int]]:
@@ -137,49 +151,48 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
     from tunix_common.models.tensors import StoredTensors
     from tunix_trainer.learner import Learner
 
-    model, (segments, denominator) = Model(config), first_step(config)
+    model = Model(config)
     learner = Learner(config, model.config)
     learner.start_from(StoredTensors(model.folder, model.config))
-    layouts = {
-        "tree rows": list(tree_rows(segments, learner.buckets)),
-        "plain packing": list(plain_rows(segments, learner.buckets)),
-    }
-    timings = {name: [] for name in layouts}
-    steps = {name: [] for name in layouts}
-    norms = {}
 
-    def accumulate(name: str) -> float:
-        start = time.perf_counter()
-        for batch, _ in layouts[name]:
-            learner.accumulate(batch)
-        return time.perf_counter() - start
-
-    accumulate("tree rows")
-    learner.apply(denominator)
-    for _ in range(REPEATS):
-        for name in layouts:
-            timings[name].append(timed(lambda name=name: accumulate(name)))
+    def train(batches: list[tuple[MicroBatch, int]], denominator: float) -> Trained:
+        def accumulate() -> float:
             start = time.perf_counter()
-            norms[name] = learner.apply(denominator)["grad_norm"]
-            steps[name].append(timings[name][-1].seconds + time.perf_counter() - start)
-    np.testing.assert_allclose(*norms.values(), rtol=1e-3, err_msg="The gradients differ.")
+            for batch, _ in batches:
+                learner.accumulate(batch)
+            return time.perf_counter() - start
 
-    def describe(name: str) -> list[str]:
-        real = sum(tokens for _, tokens in layouts[name])
-        room = sum(batch.bucket.length for batch, _ in layouts[name])
-        speed = spread(ratios(steps["plain packing"], steps[name]), ".1f")
-        figures = [f"{real:,}", f"{1 - real / room:.0%}", f"{norms[name]:.4f}"]
-        return [name, *figures, spread(steps[name], ".1f"), speed]
+        timing, start = timed(accumulate), time.perf_counter()
+        norm = learner.apply(denominator)["grad_norm"]
+        return Trained(batches, timing, timing.seconds + time.perf_counter() - start, norm)
 
     def flops(batch: MicroBatch, real: int) -> int:
         predictions = len(set(unpack_ints(batch.sources)))
         return 3 * model.flops(unpack_ints(batch.positions)[:real], predictions)
 
-    header = ["Layout", "Real tokens", "Padding", "Gradient's norm", "Seconds a step", "Speed"]
-    print_table(header, map(describe, layouts))
+    segments, denominator = step_of(config, 1)
+    train(list(tree_rows(segments[:1], learner.buckets)), denominator)
+    steps = np.linspace(1, config.train.steps, REPEATS, dtype=int).tolist()
+    plain, tree = [], []
+    for step in steps:
+        segments, denominator = step_of(config, step)
+        plain.append(train(list(plain_rows(segments, learner.buckets)), denominator))
+        tree.append(train(list(tree_rows(segments, learner.buckets)), denominator))
+        np.testing.assert_allclose(tree[-1].norm, plain[-1].norm, 1e-3, err_msg="Gradients differ.")
+    print_table(
+        ["Step", "Plain packing", "Tree rows", "Speed", "Gradient's norm"],
+        (
+            [step, slow, fast, f"{slow.seconds / fast.seconds:.1f}", f"{fast.norm:.4f}"]
+            for step, slow, fast in zip(steps, plain, tree, strict=True)
+        ),
+    )
     return [
-        rates(f"Trainer, {name}", sum(flops(*batch) for batch in batches), timings[name])
-        for name, batches in layouts.items()
+        rates(
+            f"Trainer, {name}",
+            [sum(flops(*batch) for batch in run.batches) for run in runs],
+            [run.timing for run in runs],
+        )
+        for name, runs in [("tree rows", tree), ("plain packing", plain)]
     ]
 
 
@@ -188,7 +201,7 @@ def measure_sampler(config: RunConfig) -> list[list[str]]:
     from tunix_sampler.embedded.engine import EmbeddedEngine
 
     model, engine = Model(config), EmbeddedEngine(config)
-    first = first_step(config)[0][0]
+    first = step_of(config, 1)[0][0]
     prompts = [
         np.append(first.tokens[: first.sources[0]], np.int32(1000 + n)) for n in range(BATCH)
     ]
@@ -209,7 +222,8 @@ def measure_sampler(config: RunConfig) -> list[list[str]]:
         runner.run(generate(1))
         timings = [timed(lambda: runner.run(generate(REPLY_TOKENS))) for _ in range(REPEATS)]
     positions = np.tile(len(prompts[0]) - 1 + np.arange(REPLY_TOKENS), BATCH)
-    return [rates(f"Sampler, batch {BATCH}", model.flops(positions, len(positions)), timings)]
+    flops = model.flops(positions, len(positions))
+    return [rates(f"Sampler, batch {BATCH}", [flops] * REPEATS, timings)]
 
 
 def as_a_service(measure: Callable[[RunConfig], list[list[str]]], config: RunConfig):
@@ -222,11 +236,8 @@ def as_a_service(measure: Callable[[RunConfig], list[list[str]]], config: RunCon
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        # The rate is 0, so that every repeat has the same weights.
-        keys = [f"run_dir={folder}/run", "train.steps=1", "train.learning_rate=0"]
-        keys += ["environments.calculator.eval_tasks=null"]
-        tunixctl("train", RUN_FILE, *keys)
-        config = load_run_file(RUN_FILE, keys)
-        rows = as_a_service(measure_trainer, config) + as_a_service(measure_sampler, config)
+    tunixctl("train", RUN_FILE)
+    # The rate is 0, so that both layouts meet the same weights.
+    config = load_run_file(RUN_FILE, ["train.learning_rate=0"])
+    rows = as_a_service(measure_trainer, config) + as_a_service(measure_sampler, config)
     print_table(["Work", "GFLOP/s", "The multiply's", "Share"], rows)

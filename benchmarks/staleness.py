@@ -18,7 +18,9 @@ from benchmarks.report import REPEATS, print_table, spread
 from tests.support.runs import read_lines, tunixctl, write_run_file
 from tests.support.tiny import write_model
 
-STEPS, GROUPS, HELD_OUT = 80, 4, 256
+STEPS, HELD_OUT = 80, 256
+# With fewer groups or a higher rate, some seeds lose a letter for good, which hides any other effect.
+GROUPS, RATE = 8, 1e-3
 STALENESS = (0, 1, 4, 8)
 LOSSES = ("clip", "truncate", "dppo")
 SIDE_BY_SIDE = 4
@@ -51,7 +53,7 @@ def learn(scratch: Path, loss: str, staleness: int, seed: int) -> Curve:
         eval_tasks=HELD_OUT,
         environment={"class": "benchmarks.staleness_env:SlowEcho"},
         pipeline={"groups_per_step": GROUPS, "max_staleness": staleness, "depth": staleness},
-        train={"steps": STEPS, "loss": loss, "buckets": [128]},
+        train={"steps": STEPS, "loss": loss, "learning_rate": RATE, "buckets": [128]},
     )
     tunixctl("train", run_file, env=os.environ | {"PYTHONPATH": str(ROOT)})
     metrics = read_lines(folder / "run/metrics.jsonl")
