@@ -31,7 +31,8 @@ environments:
 train: {steps: 10}
 ```
 
-Paths are relative to the file. An unknown key is an error that suggests the nearest one.
+Paths are relative to the file, except data paths inside `args`, which are passed on as they are. An
+unknown key is an error that suggests the nearest one.
 
 Commands that take a run file also take overrides, as in `train.steps=20` or
 `environments.mine.weight=2`. The value is YAML, an item of a list goes by its name or its number,
@@ -40,7 +41,9 @@ and a path is relative to the working directory.
 
 COMMANDS = """# Commands
 
-The exit status is 0 for success, 2 for input that was refused, and 1 for any other failure.
+The exit status is 0 for success, 2 for input that was refused, 130 for a run stopped with Ctrl-C, and
+1 for any other failure. `serve` adds 3 for a sampler whose engine disagrees with the trainer, and 75 for
+a trainer that was interrupted and should be started again.
 """
 
 
@@ -54,12 +57,16 @@ def run_file_page() -> str:
 
 
 def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
+    listed: dict[type[BaseModel], str] = {}
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         inner = _section_in(field.annotation)
         if field.description or not inner:
             yield _row(key, field)
-        if inner:
+        if inner in listed:
+            yield f"| `{key}.*` |  | As under `{listed[inner]}`. |"
+        elif inner:
+            listed[inner] = key
             yield from _rows(inner, f"{key}.")
 
 
@@ -111,7 +118,8 @@ def _command(name: str, command: Any) -> str:
         else:
             value = parameter.metavar or choices or parameter.name.rpartition("_")[2].upper()
             label = max(parameter.opts, key=len) + ("" if parameter.is_flag else f" {value}")
-        shown = parameter.default not in (None, False) and not parameter.required
+            usage += [label] * parameter.required
+        shown = str(parameter.default) not in ("None", "False", "") and not parameter.required
         meaning = (parameter.help or choices) + (f" Default: {parameter.default}." if shown else "")
         rows.append(f"| `{_cell(label)}` | {_cell(meaning)} |")
     lines = [f"## {name}\n", f"`{' '.join(usage)}`\n", inspect.cleandoc(command.help) + "\n"]

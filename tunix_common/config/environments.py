@@ -37,11 +37,11 @@ class AgentConfig(Section):
 
 class EnvironmentLimits(Section):
     max_turns: PositiveInt | None = None
-    """In place of `rollout.max_turns`."""
+    """For this environment, in place of the run's `rollout.max_turns`."""
     max_turn_tokens: PositiveInt | None = None
-    """In place of `rollout.max_turn_tokens`."""
+    """For this environment, in place of the run's `rollout.max_turn_tokens`."""
     episode_timeout: PositiveFloat | None = None
-    """In place of `rollout.episode_timeout`."""
+    """For this environment, in place of the run's `rollout.episode_timeout`."""
 
 
 class EnvironmentConfig(Section):

@@ -13,7 +13,7 @@ EVERY_INTERFACE = ("0.0.0.0", "[::]")
 
 class NetworkConfig(Section):
     broker: Address = "127.0.0.1:7400"
-    """The broker's address."""
+    """The broker's address. `tunixctl train` chooses this and the next four itself."""
     trainer: Address = "127.0.0.1:7401"
     """The address at which samplers fetch weights. With several `train.hosts`, that of host 0."""
     coordinator: Address | None = None

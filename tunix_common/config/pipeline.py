@@ -28,7 +28,7 @@ class RolloutConfig(Section):
     episode_timeout: PositiveFloat = 600
     """Seconds that an attempt may take. Waiting for a replica does not count."""
     retries: NonNegativeInt = 2
-    """Further attempts at an episode that ends in `error` or `timeout`."""
+    """Further attempts at an episode that ends in `error` or `timeout`, if they could help."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Options for the model's chat template, such as `enable_thinking`."""
     replicas: PositiveInt = 1

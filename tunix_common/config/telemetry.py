@@ -24,7 +24,8 @@ class TelemetryConfig(Section):
     metrics_host: str = "127.0.0.1"
     """The interface on which each service offers Prometheus metrics. It asks for no credential."""
     metrics_port: int | None = Field(default=0, ge=0, le=65535)
-    """Their port. 0 takes a free one, listed in `RUN_DIR/prometheus.json`. null offers none."""
+    """Their port, which services on one machine cannot share. 0 takes a free one, listed in
+    `RUN_DIR/prometheus.json`. null offers none."""
     tensorboard: bool = True
     """Writes TensorBoard events into `RUN_DIR/tensorboard`."""
     wandb: WandbConfig | None = None

@@ -107,7 +107,7 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt | None = 2
     """How many of the latest to keep. With null, all."""
     checkpoint_dir: Location | None = None
-    """Where the trainer keeps them. By default, `checkpoints` in the run folder."""
+    """Where the trainer keeps them: a folder or `gs://`. By default, `RUN_DIR/checkpoints`."""
     buckets: list[PositiveInt] | None = Field(None, min_length=1)
     """The row lengths to compile for. By default, `max_episode_tokens`, a half and a quarter, and
     also an eighth on a mesh that trains eight rows or more at once."""

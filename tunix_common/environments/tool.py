@@ -32,7 +32,9 @@ class ToolEnvironment(BaseTaskEnv):
         if isinstance(max_steps, str | None) or max_steps < 1:
             raise InputError(f"`max_steps` must be at least 1, found {max_steps!r}.")
         if tool_timeout is not None and (isinstance(tool_timeout, str) or tool_timeout <= 0):
-            raise InputError(f"`tool_timeout` must be seconds or None, found {tool_timeout!r}.")
+            raise InputError(
+                f"`tool_timeout` must be seconds or None (`null` in YAML), found {tool_timeout!r}."
+            )
         super().__init__(task, reward_fn=reward_fn, max_steps=max_steps, **kwargs)
         self._toolbox = Toolbox(tools, tool_map)
         self._tool_timeout = tool_timeout
