@@ -1,10 +1,10 @@
 """SmolLM2-135M in float32: tree rows against plain packing, and FLOP/s against XLA's multiply.
 
-The episodes are those of the quickstart's run, which is trained first if it is not there. Replies share
-more as the model learns, so the trainer's repeats are the run's first, middle and last step, with all
-32 episodes of each. Only the work that a token needs is counted (see `Model`): no padding, nothing
-that is computed twice, and a shared token once. The multiply is timed before and after each figure,
-and the faster counts.
+The episodes are those of the quickstart's run, which is trained first if it is not there. The layouts
+are compared on all 32 episodes of its first step, which share the least, and on what each step really
+trained. FLOP/s are from the former. Only the work that a token needs is counted (see `Model`): no
+padding, nothing that is computed twice, and a shared token once. The multiply is timed before and
+after each figure, and the faster counts.
 """
 
 import asyncio
@@ -67,8 +67,9 @@ class Trained(NamedTuple):
     """With the optimizer's step."""
     norm: float
 
-    def __str__(self) -> str:
-        return f"{sum(real for _, real in self.batches):,} tokens, {self.seconds:.1f} s"
+    @property
+    def tokens(self) -> int:
+        return sum(real for _, real in self.batches)
 
 
 def multiply_rate() -> float:
@@ -92,17 +93,20 @@ def timed(work: Callable[[], float]) -> Timing:
     return Timing(work(), max(before, multiply_rate()))
 
 
-def rates(name: str, flops: list[int], timings: list[Timing]) -> list[str]:
-    own = ratios(flops, (timing.seconds * 1e9 for timing in timings))
-    multiply = [timing.multiply / 1e9 for timing in timings]
+def rates(name: str, flops: int, timings: list[Timing]) -> list[str]:
+    own, multiply = [flops / t.seconds / 1e9 for t in timings], [t.multiply / 1e9 for t in timings]
     return [name, spread(own, ".0f"), spread(multiply, ".0f"), spread(ratios(own, multiply), ".0%")]
 
 
-def step_of(config: RunConfig, step: int) -> tuple[list[Segment], float]:
-    """Its segments, even those of groups with equal rewards, and its denominator."""
+def step_of(
+    config: RunConfig, step: int, *, equal_rewards: bool = False
+) -> tuple[list[Segment], float]:
+    """Its segments and its denominator. A run skips groups with `equal_rewards`."""
     weigh = Grading(config.train).weight
     with contextlib.closing(RunLog(config.run_dir)) as log:
-        played = [e for g in log.groups_in(step) for e in log.episodes_with_signal(g, kl=True)]
+        played = [
+            e for g in log.groups_in(step) for e in log.episodes_with_signal(g, kl=equal_rewards)
+        ]
         return [s for e in played for s in segments_of(*e, weigh)], log.denominator(step)
 
 
@@ -170,29 +174,41 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
         predictions = len(set(unpack_ints(batch.sources)))
         return 3 * model.flops(unpack_ints(batch.positions)[:real], predictions)
 
-    segments, denominator = step_of(config, 1)
-    train(list(tree_rows(segments[:1], learner.buckets)), denominator)
-    steps = np.linspace(1, config.train.steps, REPEATS, dtype=int).tolist()
-    plain, tree = [], []
-    for step in steps:
-        segments, denominator = step_of(config, step)
-        plain.append(train(list(plain_rows(segments, learner.buckets)), denominator))
-        tree.append(train(list(tree_rows(segments, learner.buckets)), denominator))
-        np.testing.assert_allclose(tree[-1].norm, plain[-1].norm, 1e-3, err_msg="Gradients differ.")
+    def compare(segments: list[Segment], denominator: float) -> tuple[Trained, Trained]:
+        plain, tree = (
+            train(list(rows(segments, learner.buckets)), denominator)
+            for rows in (plain_rows, tree_rows)
+        )
+        if not abs(tree.norm - plain.norm) < 1e-3 * plain.norm:
+            raise SystemExit(f"The gradients' norms are {plain.norm} and {tree.norm}.")
+        return plain, tree
+
+    def describe(name: str, pairs: list[tuple[Trained, Trained]]) -> list[str]:
+        tokens = [sum(run.tokens for run in runs) for runs in zip(*pairs, strict=True)]
+        slow, fast = ([run.seconds for run in runs] for runs in zip(*pairs, strict=True))
+        speeds = [f"{sum(slow) / sum(fast):.1f}", spread(ratios(slow, fast), ".1f")]
+        return [name, str(len(pairs)), f"{tokens[0] / tokens[1]:.1f}", f"{sum(fast):.0f}", *speeds]
+
+    first = step_of(config, 1, equal_rewards=True)
+    warm_up = [min(first[0], key=lambda segment: len(segment.tokens))]
+    holding = [bucket for bucket in learner.buckets if bucket.length >= len(warm_up[0].tokens)]
+    train([next(tree_rows(warm_up, [bucket])) for bucket in holding], 1)
+    repeats = [compare(*first) for _ in range(REPEATS)]
+    steps = [step_of(config, step) for step in range(1, config.train.steps + 1)]
+    whole_run = [compare(segments, denominator) for segments, denominator in steps if segments]
     print_table(
-        ["Step", "Plain packing", "Tree rows", "Speed", "Gradient's norm"],
-        (
-            [step, slow, fast, f"{slow.seconds / fast.seconds:.1f}", f"{fast.norm:.4f}"]
-            for step, slow, fast in zip(steps, plain, tree, strict=True)
-        ),
+        ["Episodes", "Steps", "Fewer tokens", "Seconds in tree rows", "Speed", "By step"],
+        [describe("All of the first step", repeats), describe("What the run trained", whole_run)],
     )
     return [
         rates(
             f"Trainer, {name}",
-            [sum(flops(*batch) for batch in run.batches) for run in runs],
+            sum(flops(*batch) for batch in runs[0].batches),
             [run.timing for run in runs],
         )
-        for name, runs in [("tree rows", tree), ("plain packing", plain)]
+        for name, runs in zip(
+            ["plain packing", "tree rows"], zip(*repeats, strict=True), strict=True
+        )
     ]
 
 
@@ -201,7 +217,7 @@ def measure_sampler(config: RunConfig) -> list[list[str]]:
     from tunix_sampler.embedded.engine import EmbeddedEngine
 
     model, engine = Model(config), EmbeddedEngine(config)
-    first = step_of(config, 1)[0][0]
+    first = step_of(config, 1, equal_rewards=True)[0][0]
     prompts = [
         np.append(first.tokens[: first.sources[0]], np.int32(1000 + n)) for n in range(BATCH)
     ]
@@ -222,8 +238,7 @@ def measure_sampler(config: RunConfig) -> list[list[str]]:
         runner.run(generate(1))
         timings = [timed(lambda: runner.run(generate(REPLY_TOKENS))) for _ in range(REPEATS)]
     positions = np.tile(len(prompts[0]) - 1 + np.arange(REPLY_TOKENS), BATCH)
-    flops = model.flops(positions, len(positions))
-    return [rates(f"Sampler, batch {BATCH}", [flops] * REPEATS, timings)]
+    return [rates(f"Sampler, batch {BATCH}", model.flops(positions, len(positions)), timings)]
 
 
 def as_a_service(measure: Callable[[RunConfig], list[list[str]]], config: RunConfig):

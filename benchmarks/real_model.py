@@ -57,7 +57,7 @@ def measure_tunix(folder: Path) -> Steps:
         learning_rate=config.train.learning_rate,
         max_turn_tokens=turn,
         prompt_lengths=[first, first + turn + TOOL_TURN_TOKENS],
-        # Tunix pads every episode to this, so it holds a call and an answer, and no more.
+        # Tunix pads every episode to this, so it holds a call and a short answer, and no more.
         response_length=2 * turn,
     )
 

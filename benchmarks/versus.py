@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -89,6 +90,9 @@ def run_ours(folder: Path, run_file: Path, *overrides: str, stop_after: int | No
         for line in steps.lines:
             rows = log.trained_episodes(line["step"])
             line["seconds"] = [(row["group_id"], row["idx"], row["seconds"]) for row in rows]
+            # By reward, as for Tunix. The run counts by advantage.
+            rewards = Counter(group for group, _ in {(r["group_id"], r["reward"]) for r in rows})
+            line["groups_with_spread"] = sum(count > 1 for count in rewards.values())
     return steps
 
 
