@@ -44,3 +44,13 @@ def test_a_lost_container_is_an_error_with_or_without_a_check(monkeypatch, check
         runtime.lost = True
         with pytest.raises(RuntimeError, match="before the episode was graded"):
             environment.final_reward_fn()
+
+
+def test_a_subclass_that_starts_no_container_has_lost_none():
+    class Unboxed(SandboxEnvironment):
+        def _initial_observation(self):
+            return {"question": "?"}
+
+    with contextlib.closing(Unboxed({})) as environment:
+        environment.reset()
+        assert environment.final_reward_fn() == 0

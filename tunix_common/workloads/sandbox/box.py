@@ -51,12 +51,14 @@ class Sandbox:
         self._lock = threading.Lock()
         self._name: str | None = None
         self._closed = False
+        self.has_started = False
 
     def start(self, image: str) -> None:
         """Takes a new container, in place of the one that it has."""
         self._pool = pool_for(self.settings)
         self._hold(None)
         self._hold(self._pool.take(image))
+        self.has_started = True
 
     def close(self) -> None:
         self._closed = True

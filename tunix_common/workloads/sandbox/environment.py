@@ -92,10 +92,11 @@ class SandboxEnvironment(Sandboxed, ToolEnvironment):
         return {"question": question}
 
     def final_reward_fn(self) -> float:
-        check = self.task.get("check")
-        # Without a check, a command still runs, so that `reward_fn` cannot score a lost container.
-        ran = self._grade_with(check or "true")
-        return float(ran.status == 0) if check else 0.0
+        if check := self.task.get("check"):
+            return float(self._grade_with(check).status == 0)
+        if self._sandbox.has_started:
+            self._grade_with("true")  # So that `reward_fn` cannot score a lost container.
+        return 0.0
 
     def _grade_with(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
         """A container that was lost says nothing of the model's work, so it must not earn a 0."""
