@@ -1,5 +1,6 @@
 """A trainer of two processes, with two CPU devices each, of which each is killed once."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -12,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.runs import TUNIXCTL, read_lines, stored_episodes, tunixctl, write_run_file
+from tunix_broker.log import RunLog
 
 pytestmark = pytest.mark.slow
 STEPS, GROUPS = 6, 3
@@ -73,6 +75,11 @@ def test_both_hosts_start_again_after_either_is_killed(run):
         log = (run.dir / "logs" / f"trainer-{host}.log").read_text()
         assert log.count(f"as host {host} of 2") == 3
     assert "ready at version 4" in (run.dir / "logs" / "trainer-0.log").read_text()
+
+
+def test_the_mesh_has_the_devices_of_both_hosts(run):
+    with contextlib.closing(RunLog(run.dir)) as log:
+        assert {layout.bucket.rows for layout in log.layouts(STEPS)} == {4}
 
 
 def test_no_episode_is_lost_or_sampled_twice(run):
