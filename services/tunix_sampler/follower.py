@@ -52,7 +52,7 @@ class Follower:
                 await self._changed.wait_for(lambda: self.version >= version)
 
     async def run(self) -> None:
-        """Follows the trainer for ever. Raises Mismatch if the engine cannot join."""
+        """Follows the trainer for ever. Raises Mismatch, in a group, if the engine cannot join."""
         await self._peers.refresh()
         async with (
             connect(self._config, self._config.network.trainer) as channel,

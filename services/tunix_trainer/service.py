@@ -7,6 +7,7 @@ import uuid
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError, Interrupted
 from tunix_common.hub import model_folder
+from tunix_common.memory import release_freed_memory
 from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.context import check_context
@@ -59,6 +60,8 @@ async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
             await asyncio.to_thread(
                 learner.load_frozen if restored else learner.start_from, tensors
             )
+            del tensors  # It keeps the model's files mapped.
+            release_freed_memory()
             _log.info("ready at version %d", learner.version)
             report_flops(model, frozen=config.train.lora is not None)
             await server.set_ready(True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.hub import model_folder
+from tunix_common.memory import release_freed_memory
 from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import sampler_placement
@@ -44,6 +45,7 @@ class EmbeddedEngine:
         self._scheduler = Scheduler(cache_tokens, sampler.max_sequences, self._runner.step_tokens)
         self._weights = self._runner.place(tensors)
         self._runner.warm_up(self._weights)
+        release_freed_memory()
 
     async def run(self) -> None:
         while await self._work.wait():
@@ -81,3 +83,4 @@ class EmbeddedEngine:
         async with self._between_steps:
             self._weights, self._version = weights, version
             self._scheduler.cache.computed[:] = False
+        await asyncio.to_thread(release_freed_memory)
