@@ -83,11 +83,11 @@ def main() -> None:
     if reason := why_no_tunix():
         print(f"Tunix is skipped: {reason}.\n")
     with tempfile.TemporaryDirectory() as scratch:
+        tunix = None if reason else measure_tunix(Path(scratch, "tunix"))
         ours = run_ours(Path(scratch, "ours"), RUN_FILE, *SETTINGS)
         unskipped = run_ours(
             Path(scratch, "unskipped"), RUN_FILE, *SETTINGS, NO_SKIPPING, f"train.steps={LAST}"
         )
-        tunix = None if reason else measure_tunix(Path(scratch, "tunix"))
     early, end = f"steps 2 to {LAST}", len(ours.lines)
     runs = {
         f"Tunix, {early}": tunix,

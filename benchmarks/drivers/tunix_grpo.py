@@ -10,9 +10,11 @@ import functools
 import gc
 import itertools
 import json
+import os
 import sys
 import threading
 import time
+import traceback
 from collections import defaultdict, deque
 from pathlib import Path
 from statistics import fmean
@@ -100,7 +102,12 @@ class Learner(GRPOLearner):
 
     def _model_call(self, chat_lists, env=None, max_generation_steps=None):
         version = self.rl_cluster.global_steps
-        output = super()._model_call(chat_lists, env, max_generation_steps)
+        try:
+            output = super()._model_call(chat_lists, env, max_generation_steps)
+        except Exception:
+            # Tunix would log this, and wait for the episode for ever.
+            traceback.print_exc()
+            os._exit(1)
         self._replies[env.extra_kwargs["group_id"]].append((version, len(output.tokens[0]) + 1))
         return output
 
@@ -171,12 +178,12 @@ def fix_shapes_and_seeds(rollout, tokenizer, settings):
     generate, seeds = rollout.generate, itertools.count()
     compiled, compiling = set(), threading.Lock()
 
-    def generate_in_a_fixed_shape(prompts, config):
-        tokens, longest = tokenizer.encode(prompts[0]), settings.prompt_lengths[-1]
+    def generate_in_a_fixed_shape(prompt, config):
+        tokens, longest = tokenizer.encode(prompt), settings.prompt_lengths[-1]
         length = next((n for n in settings.prompt_lengths if n >= len(tokens)), longest)
         if len(tokens) > longest:
             # Rare, and not worth a third shape. The sampler may add a start token.
-            prompts = [tokenizer.decode(tokens[-longest + 4 :])]
+            prompt = tokenizer.decode(tokens[-longest + 4 :])
         config = dataclasses.replace(
             config,
             seed=next(seeds),
@@ -186,8 +193,8 @@ def fix_shapes_and_seeds(rollout, tokenizer, settings):
         with compiling:
             if length not in compiled:
                 compiled.add(length)
-                return generate(prompts, config)
-        return generate(prompts, config)
+                return generate(prompt, config)
+        return generate(prompt, config)
 
     rollout.generate = generate_in_a_fixed_shape
 
