@@ -86,7 +86,6 @@ def measure(folder: Path, model: Path, run: Run, repeat: int) -> Steps:
         steps = run_tunix(
             folder,
             LAST,
-            patience=240,
             model=str(model),
             devices=run.tunix_devices,
             pad_token="<|tool|>",

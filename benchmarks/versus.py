@@ -21,13 +21,8 @@ from tests.support.runs import TUNIXCTL
 from tunix_broker.log import RunLog
 
 ROOT = Path(__file__).parent.parent
-_ATTEMPTS = 8
-PATIENCE_SECONDS = 1200
+_PATIENCE_SECONDS = 1200
 """A run that ends no step for this long has hung."""
-
-
-class Hung(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -96,22 +91,8 @@ def run_ours(folder: Path, run_file: Path, *overrides: str, stop_after: int | No
     return steps
 
 
-def run_tunix(
-    folder: Path, stop_after: int, patience: float = PATIENCE_SECONDS, **settings: object
-) -> Steps:
-    """`settings` are those that drivers/tunix_grpo.py reads.
-
-    Tunix deadlocks if an episode starts while a weight sync waits. Such a run is started again.
-    """
-    for attempt in range(1, _ATTEMPTS):
-        try:
-            return _try_tunix(folder / str(attempt), stop_after, patience, settings)
-        except Hung as error:
-            print(f"Tunix hung {error}, and starts again.\n", flush=True)
-    return _try_tunix(folder / "last", stop_after, patience, settings)
-
-
-def _try_tunix(folder: Path, stop_after: int, patience: float, settings: dict) -> Steps:
+def run_tunix(folder: Path, stop_after: int, **settings: object) -> Steps:
+    """`settings` are those that drivers/tunix_grpo.py reads."""
     folder.mkdir(parents=True)
     (folder / "settings.json").write_text(json.dumps(settings))
     command = [
@@ -127,16 +108,10 @@ def _try_tunix(folder: Path, stop_after: int, patience: float, settings: dict) -
         ROOT / "benchmarks/drivers/tunix_grpo.py",
         folder / "settings.json",
     ]
-    return _watch(command, folder, folder / "metrics.jsonl", stop_after, patience)
+    return _watch(command, folder, folder / "metrics.jsonl", stop_after)
 
 
-def _watch(
-    command: Sequence,
-    folder: Path,
-    metrics: Path,
-    stop_after: int | None,
-    patience: float = PATIENCE_SECONDS,
-) -> Steps:
+def _watch(command: Sequence, folder: Path, metrics: Path, stop_after: int | None) -> Steps:
     """Adds `cpu` to each line: the CPU seconds of all the processes when it appeared."""
     folder.mkdir(parents=True, exist_ok=True)
     output, lines, peak, heard = folder / "output.txt", [], 0, time.monotonic()
@@ -155,8 +130,8 @@ def _watch(
                 for line in text.split("\n")[len(lines) : -1]:
                     lines.append(json.loads(line) | {"cpu": cpu})
                     heard = time.monotonic()
-                if time.monotonic() - heard > patience:
-                    raise Hung(f"after {len(lines)} steps")
+                if time.monotonic() - heard > _PATIENCE_SECONDS:
+                    raise RuntimeError(f"A run hung after {len(lines)} steps.")
         finally:
             if child.poll() is None:
                 child.terminate()

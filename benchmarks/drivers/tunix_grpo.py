@@ -2,7 +2,7 @@
 
 It runs in Tunix's own Python. Its argument is a JSON file of settings, beside which it writes
 `metrics.jsonl`, with a run folder's names. Tunix's loop is as released. What is changed around it
-is there to make it faster, or to make it train the same model.
+is there to make it faster, to keep it from hanging, or to make it train the same model.
 """
 
 import dataclasses
@@ -30,6 +30,7 @@ from tunix.models.llama3.params import create_model_from_safe_tensors
 from tunix.rl.agentic.agentic_grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.agentic.agents.model_agent import ModelAgent
 from tunix.rl.agentic.agents.tool_agent import ToolAgent
+from tunix.rl.agentic.utils import RolloutSyncLock
 from tunix.rl.rl_cluster import ClusterConfig, RLCluster, RLTrainingConfig, Role
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
@@ -77,11 +78,24 @@ class Calling(Agent, ToolAgent):
     pass
 
 
+class SyncLock(RolloutSyncLock):
+    """Lets an episode start while a weight sync still waits for others.
+
+    Tunix would block the event loop, on which those others run, and so deadlock.
+    """
+
+    def acquire_rollout(self):
+        with self._mutex:
+            self._can_rollout.wait_for(lambda: not self._weight_syncs)
+            self._rollouts += 1
+
+
 class Learner(GRPOLearner):
     """Records each step. Groups train one at a time, in the order in which they are processed."""
 
     def __init__(self, cluster, settings, metrics, **kwargs):
         super().__init__(cluster, **kwargs)
+        self._rollout_sync_lock = SyncLock()
         self._settings, self._metrics = settings, metrics
         self._began, self._ended = {}, {}
         self._replies = defaultdict(list)
