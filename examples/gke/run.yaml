@@ -17,7 +17,7 @@ rollout:
 pipeline: {groups_per_step: 64, max_staleness: 4}
 eval: {every: 50}
 sampler: {engine: vllm, max_sequences: 256}
-train: {learning_rate: 1.0e-6, steps: 500, checkpoint_every: 20}
+train: {loss: truncate, learning_rate: 1.0e-6, steps: 500, checkpoint_every: 20}
 deploy:
   images: REGION-docker.pkg.dev/PROJECT/tunix
   tag: v1

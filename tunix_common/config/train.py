@@ -73,7 +73,8 @@ class TrainConfig(Section):
     ratio: Literal["token", "episode"] = "token"
     """Whether each token has its own probability ratio, or the geometric mean of its episode's."""
     loss: Annotated[Reference, _or("clip", "truncate", "dppo")] = "clip"
-    """How the ratio enters the loss: `clip`, `truncate`, `dppo` or a function."""
+    """How the ratio enters the loss: `clip`, `truncate`, `dppo` or a function. With a
+    `pipeline.max_staleness` above 1, choose `truncate`."""
     clip: PositiveFloat = 0.2
     """How far the ratio may fall below 1. With `dppo`, how far the probability may fall."""
     clip_high: PositiveFloat = 0.2

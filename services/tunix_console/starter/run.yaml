@@ -21,4 +21,4 @@ environments:
 
 rollout: {group_size: 8, max_turns: 2, max_turn_tokens: 40, max_episode_tokens: 512}
 pipeline: {groups_per_step: 4, max_staleness: 0}
-train: {learning_rate: 2.0e-5, steps: 5}
+train: {loss: truncate, learning_rate: 2.0e-5, steps: 5}  # This loss suits any staleness.
