@@ -1,6 +1,7 @@
 """The trainer's logprob of each target in a batch of tree rows."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,8 @@ def target_logprobs(
         return jnp.zeros((2, *batch.targets.shape))
 
     counts = [*range(grain, size, grain), size]
-    branches = [skip, *(functools.partial(project, count) for count in counts)]
+    branches: list[Callable[[Array], Array]] = [skip]
+    branches += [functools.partial(project, count) for count in counts]
 
     def visit(start: Array) -> Array:
         return jax.lax.switch(-((start - batch.source_count) // grain), branches, start)

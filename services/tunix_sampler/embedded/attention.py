@@ -42,9 +42,9 @@ def make_tiles(
     tree: Tree, nodes: np.ndarray, queries: int, cache_tokens: int, shape: TileShape = WIDE
 ) -> Tiles:
     blocks = -(-cache_tokens // shape.keys)
-    padded = np.full(queries, -1, np.int32)
-    padded[: len(nodes)] = nodes
-    padded = padded.reshape(max(queries // _ROUND, 1), -1, min(queries, shape.queries))
+    rounds = max(queries // _ROUND, 1)
+    padded = np.full(queries, -1, np.int32).reshape(rounds, -1, min(queries, shape.queries))
+    padded.flat[: len(nodes)] = nodes
     keys = np.zeros((3, blocks * shape.keys), np.int32)
     keys[:, : len(tree.values)] = tree.values, tree.positions, tree.subtree_end
     slots, positions, subtree_end = keys.reshape(3, blocks, shape.keys)
