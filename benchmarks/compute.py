@@ -22,8 +22,8 @@ import numpy as np
 
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from tests.support.runs import tunixctl
-from tunix_broker.log import RunLog
-from tunix_broker.packing import Segment, build_micro_batch, choose_layout, segments_of
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.training.packing import Segment, build_micro_batch, choose_layout, segments_of
 from tunix_common.algorithms.chosen import Grading
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.hub import model_folder

@@ -24,7 +24,7 @@ from benchmarks.slow_tools_env import SLOW_STEP_SECONDS, latencies
 from benchmarks.versus import Steps, run_ours, run_tunix, why_no_tunix
 from tests.support.runs import write_run_file
 from tests.support.tiny import write_model
-from tunix_broker.admission import Admission
+from tunix_broker.scheduling.admission import Admission
 
 WARM_UP, STEPS, GROUPS, GROUP_SIZE = 5, 40, 4, 4
 LAST = WARM_UP + STEPS

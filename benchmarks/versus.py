@@ -18,7 +18,7 @@ from statistics import fmean
 import psutil
 
 from tests.support.runs import TUNIXCTL
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 
 ROOT = Path(__file__).parent.parent
 _PATIENCE_SECONDS = 1200

@@ -9,17 +9,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tunix_broker.admission import Admission
-from tunix_broker.collection import Collection
-from tunix_broker.depth import AutoDepth
-from tunix_broker.feed import Feed
-from tunix_broker.inputs import Inputs
-from tunix_broker.log import RunLog
-from tunix_broker.metrics import step_metrics
+from tunix_broker.metrics.steps import step_metrics
 from tunix_broker.monitoring.monitor import Monitor
-from tunix_broker.outages import Outages
-from tunix_broker.refusals import Refused, Superseded
-from tunix_broker.trainers import Trainers
+from tunix_broker.protocol.refusals import Refused, Superseded
+from tunix_broker.scheduling.admission import Admission
+from tunix_broker.scheduling.depth import AutoDepth
+from tunix_broker.scheduling.dispatcher import Collection
+from tunix_broker.scheduling.outages import Outages
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.tasks.inputs import Inputs
+from tunix_broker.training.feed import Feed
+from tunix_broker.training.fencing import Trainers
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import (
     Save,

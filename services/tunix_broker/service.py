@@ -10,14 +10,14 @@ from typing import Any
 import filelock
 import grpc
 
-from tunix_broker.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.inputs import read_inputs
-from tunix_broker.journals import EVALS_FILE, METRICS_FILE, Journal
-from tunix_broker.log import RunLog
 from tunix_broker.monitoring.service import Monitoring
-from tunix_broker.refusals import Refused
-from tunix_broker.resuming import record_config
+from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
+from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
+from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE, Journal
+from tunix_broker.store.resuming import record_config
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.protos import broker_pb2, broker_pb2_grpc

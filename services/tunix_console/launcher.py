@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tunix_broker.log import LOG_FILE, RunLog
-from tunix_broker.resuming import check_changes
+from tunix_broker.store.resuming import check_changes
+from tunix_broker.store.run_store import LOG_FILE, RunLog
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_REMOVED, InputError
 from tunix_common.protos import broker_pb2_grpc

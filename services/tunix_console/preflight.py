@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from tunix_broker.inputs import open_source
 from tunix_broker.tasks import Tasks
+from tunix_broker.tasks.inputs import open_source
 from tunix_common.agents import ModelAgent
 from tunix_common.algorithms.chosen import Chosen, Grading
 from tunix_common.config import EnvironmentConfig, RunConfig

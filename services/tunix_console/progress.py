@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.console import Console
 
-from tunix_broker.journals import EVALS_FILE, METRICS_FILE
-from tunix_broker.log import RunLog
-from tunix_broker.reading import read_episodes
+from tunix_broker.store.episodes import read_episodes
+from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import WatchResponse
 from tunix_console.transcripts import show_episode

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
-from tunix_broker.feed import Feed
-from tunix_broker.log import RunLog
-from tunix_broker.resuming import keys_at
+from tunix_broker.store.resuming import keys_at
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.training.feed import Feed
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, differences, recipe
 from tunix_common.errors import InputError

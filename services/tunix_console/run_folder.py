@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from tunix_broker.log import LOG_FILE, RunLog
+from tunix_broker.store.run_store import LOG_FILE, RunLog
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.loading import map_references

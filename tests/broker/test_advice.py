@@ -1,7 +1,7 @@
 import pytest
 
 from tunix_broker.monitoring.advice import advise
-from tunix_broker.monitoring.stretches import CAUSES
+from tunix_broker.monitoring.intervals import CAUSES
 
 SERVICES = {"trainer": None, "sampler": None, "rollout": None, "environment": "web"}
 

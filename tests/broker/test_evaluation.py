@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.broker import HandBroker
 from tests.support.runs import make_config
-from tunix_broker.scores import pass_at
+from tunix_broker.metrics.evaluations import pass_at
 
 
 def scores(broker):

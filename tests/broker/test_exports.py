@@ -15,10 +15,10 @@ from tests.support.network import free_address, until
 from tests.support.runs import make_config
 from tests.support.stories import write_long_run
 from tunix_broker.monitoring import exports, monitor
+from tunix_broker.monitoring.live_state import Situation
 from tunix_broker.monitoring.service import Monitoring
-from tunix_broker.monitoring.situation import Situation
-from tunix_broker.monitoring.store import STORE_FILE, StoredSpan, StoreWriter, read_spans
 from tunix_broker.monitoring.views import read_view
+from tunix_broker.store.span_store import STORE_FILE, StoredSpan, StoreWriter, read_spans
 from tunix_common.errors import InputError
 from tunix_common.rpc.server import Server
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.runs import make_config
 from tests.support.stories import Story, spans
-from tunix_broker.monitoring.stretches import CAUSES, explain, flatten, gaps
+from tunix_broker.monitoring.intervals import CAUSES, explain, flatten, gaps
 
 intervals = st.tuples(st.integers(0, 20), st.integers(0, 20))
 

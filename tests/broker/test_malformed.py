@@ -14,13 +14,13 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.malformed import DEEP_JSON, damaged, examples, messages
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
-from tunix_broker.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.inputs import read_inputs
-from tunix_broker.log import RunLog
-from tunix_broker.reading import read_episodes
-from tunix_broker.refusals import Refused
+from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
+from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
 from tunix_broker.service import serve
+from tunix_broker.store.episodes import read_episodes
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import CollectRequest, TrainRequest, WatchRequest
 from tunix_common.protos.broker_pb2_grpc import BrokerServiceStub
 from tunix_common.rpc.channels import connect

@@ -8,8 +8,8 @@ import pytest
 from tests.support.broker import HandBroker
 from tests.support.episodes import make_episode, make_segment
 from tests.support.runs import make_config
-from tunix_broker import packing
-from tunix_broker.feed import Feed
+from tunix_broker.training import packing
+from tunix_broker.training.feed import Feed
 from tunix_common.protos.broker_pb2 import Bucket, TrainResponse
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 

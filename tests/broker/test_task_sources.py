@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.runs import make_config
-from tunix_broker.inputs import read_inputs
-from tunix_broker.tasks import generators, open_tasks
+from tunix_broker.tasks import open_tasks
+from tunix_broker.tasks.inputs import read_inputs
+from tunix_broker.tasks.readers import generators
 from tunix_common.config.tasks import TaskSource
 from tunix_common.errors import InputError
 

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from tests.support.runs import make_config
 from tests.support.stories import write_long_run
-from tunix_broker.monitoring.store import StoreWriter
+from tunix_broker.store.span_store import StoreWriter
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
 from tunix_console.dashboard.server import Dashboard

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from tests.support.runs import ENVIRONMENTS, write_run_file
-from tunix_broker.log import RunLog
-from tunix_broker.resuming import record_config
+from tunix_broker.store.resuming import record_config
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
 from tunix_console.preflight import preflight

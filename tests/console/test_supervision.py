@@ -66,7 +66,7 @@ def test_a_background_task_that_raises_ends_the_process_with_its_error(
     tiny_model, tmp_path, error, status, message
 ):
     code = f"""
-        from tunix_broker.journals import Journal
+        from tunix_broker.store.journals import Journal
         from tunix_console.cli import main
 
         def update(self):

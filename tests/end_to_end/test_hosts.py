@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.runs import TUNIXCTL, read_lines, stored_episodes, tunixctl, write_run_file
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 
 pytestmark = pytest.mark.slow
 STEPS, GROUPS = 6, 3

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.network import Parrot, bare_config, plain_server, play, say, until
 from tests.support.scripted import config_for, hosting, play_episode, reference
-from tunix_broker.validation import find_fault
+from tunix_broker.protocol.validation import find_fault
 from tunix_common.agents import ModelAgent
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse

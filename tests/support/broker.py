@@ -1,10 +1,10 @@
 """Drives the broker's state machine by hand, as one rollout worker and one trainer."""
 
 from tests.support.episodes import make_episode
-from tunix_broker.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.inputs import read_inputs
-from tunix_broker.log import RunLog
+from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import (
     Bucket,
     CollectRequest,

@@ -3,12 +3,12 @@
 import json
 
 from tests.support.episodes import make_episode
-from tunix_broker.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.inputs import read_inputs
-from tunix_broker.log import RunLog
-from tunix_broker.refusals import Refused
-from tunix_broker.resuming import record_config
+from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
+from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
+from tunix_broker.store.resuming import record_config
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import (
     Bucket,
     Checkpoint,

@@ -4,11 +4,11 @@ import json
 from unittest import mock
 
 from tests.support.episodes import make_episode
-from tunix_broker.groups import Group
-from tunix_broker.log import RunLog
-from tunix_broker.metrics import step_metrics
+from tunix_broker.metrics.steps import step_metrics
 from tunix_broker.monitoring.monitor import Monitor
-from tunix_broker.resuming import record_config
+from tunix_broker.store.records import Group
+from tunix_broker.store.resuming import record_config
+from tunix_broker.store.run_store import RunLog
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.protos.telemetry_pb2 import ReportRequest

@@ -12,7 +12,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 

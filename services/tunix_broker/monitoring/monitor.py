@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.log import RunLog
-from tunix_broker.monitoring.awaited import awaited_path, published_at
-from tunix_broker.monitoring.figures import environment_figures, episode_figures, generated_since
+from tunix_broker.metrics.figures import environment_figures, episode_figures, generated_since
+from tunix_broker.monitoring.critical_path import awaited_path, published_at
+from tunix_broker.monitoring.intervals import Stretch, clip, explain, gaps, seconds_by_cause
 from tunix_broker.monitoring.replicas import Replica
-from tunix_broker.monitoring.store import StoredSpan
-from tunix_broker.monitoring.stretches import Stretch, clip, explain, gaps, seconds_by_cause
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.span_store import StoredSpan
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from tunix_broker.monitoring.stretches import Interval, Stretch, clip, explain, gaps
+from tunix_broker.monitoring.intervals import Interval, Stretch, clip, explain, gaps
 from tunix_common.protos.telemetry_pb2 import ReportRequest
 
 _MAX_INTERVALS = 10_000

@@ -17,10 +17,10 @@ from urllib.parse import unquote
 import grpc
 
 from tunix_broker.monitoring import exports
-from tunix_broker.monitoring.situation import Situation
-from tunix_broker.monitoring.store import StoredSpan, StoreWriter
+from tunix_broker.monitoring.live_state import Situation
 from tunix_broker.monitoring.views import read_view
 from tunix_broker.run import Run
+from tunix_broker.store.span_store import StoredSpan, StoreWriter
 from tunix_common.config import RunConfig
 from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import InputError

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.log import RunLog
 from tunix_broker.monitoring.advice import advise
-from tunix_broker.monitoring.store import read_note
-from tunix_broker.monitoring.stretches import CAUSES
+from tunix_broker.monitoring.intervals import CAUSES
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.span_store import read_note
 
 _RECENT_STEPS = 10
 _STALE_SECONDS = 15

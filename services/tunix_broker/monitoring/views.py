@@ -13,12 +13,12 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from tunix_broker.log import RunLog
-from tunix_broker.monitoring.awaited import published_at
+from tunix_broker.monitoring.critical_path import published_at
+from tunix_broker.monitoring.intervals import flatten
 from tunix_broker.monitoring.status import read_status
-from tunix_broker.monitoring.store import read_spans
-from tunix_broker.monitoring.stretches import flatten
-from tunix_broker.reading import read_body, read_episodes
+from tunix_broker.store.episodes import read_body, read_episodes
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.span_store import read_spans
 from tunix_common.errors import InputError
 
 Item = dict[str, Any]

@@ -60,7 +60,7 @@ def export(
 
 
 def _from_log(run_dir: Path) -> tuple[dict[str, Any], tuple[int, str]]:
-    from tunix_broker.log import RunLog
+    from tunix_broker.store.run_store import RunLog
 
     with contextlib.closing(RunLog(run_dir)) as log:
         config, checkpoint, published = log.config(), log.last_checkpoint(), log.published()

@@ -23,7 +23,7 @@ def play(
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The environment's seed.")] = 0,
 ) -> None:
     """Play one episode, typing the model's part. No model is loaded."""
-    from tunix_broker.inputs import open_source
+    from tunix_broker.tasks.inputs import open_source
     from tunix_common.config import load_run_file
     from tunix_common.protos.environment_pb2 import Reset
     from tunix_console.rehearsal import rehearse

@@ -74,9 +74,9 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfi
 
 
 def _summarize(run_dir: Path) -> None:
-    from tunix_broker.journals import EVALS_FILE
-    from tunix_broker.log import RunLog
-    from tunix_broker.reading import read_episodes
+    from tunix_broker.store.episodes import read_episodes
+    from tunix_broker.store.journals import EVALS_FILE
+    from tunix_broker.store.run_store import RunLog
     from tunix_console.progress import describe_score
     from tunix_console.transcripts import plain_console, show_episode
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
 from tests.support.tiny import write_model
-from tunix_broker.refusals import Refused
-from tunix_broker.resuming import keys_at
+from tunix_broker.protocol.refusals import Refused
+from tunix_broker.store.resuming import keys_at
 from tunix_common.errors import InputError
 
 PIPELINE = {"max_staleness": 1}

@@ -6,8 +6,8 @@ import sqlite3
 import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
-from tunix_broker.collection import MAX_FAILED_GROUPS, MAX_LOST_LEASES
-from tunix_broker.reading import read_episodes
+from tunix_broker.scheduling.dispatcher import MAX_FAILED_GROUPS, MAX_LOST_LEASES
+from tunix_broker.store.episodes import read_episodes
 from tunix_common.disk import is_disk_full
 from tunix_common.protos.broker_pb2 import WatchResponse
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.peers import Broker, Trainer, Worker
 from tests.support.runs import ENVIRONMENTS
-from tunix_broker.reading import read_episodes
+from tunix_broker.store.episodes import read_episodes
 from tunix_common.protos.broker_pb2 import WatchResponse
 
 TWO = [

@@ -16,10 +16,10 @@ from typing import Any
 import pydantic_core
 import xxhash
 
-from tunix_broker.tasks.arrow import read_dataset
-from tunix_broker.tasks.files import read_file
-from tunix_broker.tasks.generators import read_generator
-from tunix_broker.tasks.rows import Reading, Rows
+from tunix_broker.tasks.readers.arrow import read_dataset
+from tunix_broker.tasks.readers.files import read_file
+from tunix_broker.tasks.readers.generators import read_generator
+from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.config.tasks import TaskSource
 from tunix_common.errors import InputError
 from tunix_common.rpc.limits import MAX_NESTING, MAX_TASK_BYTES, check_size, parse_json

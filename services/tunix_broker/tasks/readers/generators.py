@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tunix_broker.tasks.rows import Reading, Rows
+from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.errors import InputError
 from tunix_common.loading import load_object
 

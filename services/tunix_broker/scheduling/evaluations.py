@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tunix_broker.groups import Group
-from tunix_broker.log import RunLog
-from tunix_broker.scores import evaluation_metrics
+from tunix_broker.metrics.evaluations import evaluation_metrics
+from tunix_broker.store.records import Group
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 
 _log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config.pipeline import EvalConfig
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 
 Rows = Sequence[sqlite3.Row]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tunix_broker.leases import Send
-from tunix_broker.refusals import Refused, Replaced
+from tunix_broker.protocol.refusals import Refused, Replaced
+from tunix_broker.protocol.validation import find_status_fault, find_trainer_fault
 from tunix_broker.run import Run, TrainerLink
-from tunix_broker.validation import find_status_fault, find_trainer_fault
+from tunix_broker.scheduling.leases import Send
 from tunix_common.protos.broker_pb2 import (
     CollectRequest,
     CollectResponse,

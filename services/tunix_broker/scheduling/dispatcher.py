@@ -4,16 +4,16 @@ import logging
 import zlib
 from collections import Counter
 
-from tunix_broker.admission import Admission
-from tunix_broker.evaluations import Evaluations
-from tunix_broker.failures import MAX_FAILED_GROUPS, FailedGroups
-from tunix_broker.filtering import FilteredGroups
-from tunix_broker.groups import Group
-from tunix_broker.inputs import Inputs
-from tunix_broker.leases import Leases
-from tunix_broker.log import RunLog
+from tunix_broker.protocol.validation import find_fault
+from tunix_broker.scheduling.admission import Admission
+from tunix_broker.scheduling.evaluations import Evaluations
+from tunix_broker.scheduling.filtering import FilteredGroups
+from tunix_broker.scheduling.leases import Leases
+from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups
+from tunix_broker.store.records import Group
+from tunix_broker.store.run_store import RunLog
 from tunix_broker.tasks import Mix
-from tunix_broker.validation import find_fault
+from tunix_broker.tasks.inputs import Inputs
 from tunix_common.algorithms.chosen import Grading
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import Hold, Receipt, Submit

@@ -7,9 +7,9 @@ sooner. Before its group started, the step waited for whatever kept that group f
 import json
 import sqlite3
 
-from tunix_broker.log import RunLog
-from tunix_broker.monitoring.stretches import Stretch, clip, flatten
-from tunix_broker.reading import read_body
+from tunix_broker.monitoring.intervals import Stretch, clip, flatten
+from tunix_broker.store.episodes import read_body
+from tunix_broker.store.run_store import RunLog
 
 # A group that starts this soon after a place came free is taken to have waited for that place.
 _PROMPT_SECONDS = 0.5

@@ -6,10 +6,10 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from tunix_broker.tasks.arrow import read_parquet
-from tunix_broker.tasks.objects import read_json, read_json_lines
-from tunix_broker.tasks.rows import Reading, Rows
-from tunix_broker.tasks.tables import read_table
+from tunix_broker.tasks.readers.arrow import read_parquet
+from tunix_broker.tasks.readers.csv import read_table
+from tunix_broker.tasks.readers.json import read_json, read_json_lines
+from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.decoding import WESTERN, find_encoding
 from tunix_common.errors import InputError
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.protos.episode_pb2 import Episode, Segment
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any, TextIO
 
-from tunix_broker.tasks.rows import Reading, Rows
+from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.decoding import CURLY_QUOTES
 
 # Files that were joined have a byte-order mark in the middle, and DOS ends one with Ctrl-Z.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tunix_broker.packing import message_bytes
+from tunix_broker.training.packing import message_bytes
 from tunix_common.episodes import GRADED, NOT_SAMPLED
 from tunix_common.protos.broker_pb2 import Bucket, TrainRequest, WorkerStatus
 from tunix_common.protos.episode_pb2 import Episode, Segment, Span

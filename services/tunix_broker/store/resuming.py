@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, Keys, differences, recipe
 from tunix_common.errors import InputError

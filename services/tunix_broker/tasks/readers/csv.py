@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
-from tunix_broker.tasks.rows import Reading, Rows
+from tunix_broker.tasks.readers.rows import Reading, Rows
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 500

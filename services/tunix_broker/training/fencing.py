@@ -8,9 +8,9 @@ import json
 import re
 from pathlib import Path
 
-from tunix_broker.log import RunLog
-from tunix_broker.refusals import Refused, Replaced
-from tunix_broker.resuming import changes_since, keys_of
+from tunix_broker.protocol.refusals import Refused, Replaced
+from tunix_broker.store.resuming import changes_since, keys_of
+from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import differences, recipe
 from tunix_common.protos.broker_pb2 import Checkpoint, Retain, TrainerHello

@@ -7,7 +7,7 @@ the group still lacks then goes out again under a higher number.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from tunix_broker.groups import Group
+from tunix_broker.store.records import Group
 from tunix_common.protos.broker_pb2 import CollectResponse, Hold, Lease, WorkerStatus
 
 Send = Callable[[CollectResponse], None]

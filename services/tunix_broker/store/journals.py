@@ -1,6 +1,6 @@
 """Mirrors the log's metrics into JSON Lines files, where each step stands exactly once."""
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 
 METRICS_FILE = "metrics.jsonl"
 EVALS_FILE = "evals.jsonl"

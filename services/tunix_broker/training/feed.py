@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tunix_broker.log import RunLog
-from tunix_broker.packing import (
+from tunix_broker.store.run_store import RunLog
+from tunix_broker.training.packing import (
     Key,
     Layout,
     Segment,

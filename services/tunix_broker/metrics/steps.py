@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean, pstdev
 from typing import Any
 
-from tunix_broker.log import RunLog
+from tunix_broker.store.run_store import RunLog
 
 
 def step_metrics(

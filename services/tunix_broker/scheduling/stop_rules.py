@@ -9,7 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from tunix_broker.groups import Group
+from tunix_broker.store.records import Group
 
 MAX_FAILED_GROUPS = 16
 """An environment whose groups fail this often in a row stops the run."""

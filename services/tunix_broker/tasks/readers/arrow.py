@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
-from tunix_broker.tasks.rows import Reading, Rows
+from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.errors import InputError
 
 _BATCH_ROWS = 4096

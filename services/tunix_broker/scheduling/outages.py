@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from tunix_broker.leases import Leases
+from tunix_broker.scheduling.leases import Leases
 from tunix_common.config import RunConfig
 
 _log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tunix_broker.groups import Group
-from tunix_broker.packing import Layout
+from tunix_broker.store.records import Group
+from tunix_broker.training.packing import Layout
 from tunix_common.episodes import NOT_SAMPLED, status_name
 from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Bucket

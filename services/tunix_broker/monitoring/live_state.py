@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tunix_broker.monitoring.intervals import cause_of
 from tunix_broker.monitoring.replicas import RecentMean
-from tunix_broker.monitoring.stretches import cause_of
 from tunix_broker.run import Run
 from tunix_common.protos.broker_pb2 import WatchResponse
 

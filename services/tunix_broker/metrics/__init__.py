@@ -1,0 +1,1 @@
+"""Computes the lines of metrics.jsonl and evals.jsonl from the stored episodes."""
