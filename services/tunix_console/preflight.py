@@ -21,7 +21,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_console.transcripts import printable
 from tunix_environment.player import load_environment
-from tunix_rollout.dialogue import Dialogue, load_agent
+from tunix_rollout.agent_adapter import Dialogue, load_agent
 from tunix_sampler.engines import check_installed
 
 

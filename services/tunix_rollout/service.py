@@ -10,10 +10,10 @@ from tunix_common.protos import broker_pb2_grpc
 from tunix_common.rpc.channels import connect, connect_remote
 from tunix_common.rpc.pool import Pool
 from tunix_common.rpc.server import Server
-from tunix_rollout.chat import Chat
-from tunix_rollout.dialogue import load_agent
-from tunix_rollout.episode import Stage
-from tunix_rollout.sampling import Samplers
+from tunix_rollout.agent_adapter import load_agent
+from tunix_rollout.agent_loop import Stage
+from tunix_rollout.clients.sampler import Samplers
+from tunix_rollout.tokens.chat import Chat
 from tunix_rollout.worker import Worker
 
 _YOUNG_OBJECTS = 50_000

@@ -24,8 +24,8 @@ from tunix_common.protos.broker_pb2 import (
 from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
-from tunix_rollout.episode import Stage, run_episode
-from tunix_rollout.sampling import Samplers
+from tunix_rollout.agent_loop import Stage, run_episode
+from tunix_rollout.clients.sampler import Samplers
 
 _STATUS_SECONDS = 0.5
 _LEAVING_SECONDS = 2

@@ -19,7 +19,7 @@ from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
 from tunix_environment.service import serve
-from tunix_rollout.playing import EnvironmentLink
+from tunix_rollout.clients.environment import EnvironmentLink
 
 
 class Prepared(BaseTaskEnv):

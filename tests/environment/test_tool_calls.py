@@ -11,7 +11,7 @@ from tunix_common.agents import ToolAgent
 from tunix_common.environments import ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.rpc.values import decode_action, encode_action, encode_observation
-from tunix_rollout.dialogue import load_agent
+from tunix_rollout.agent_adapter import load_agent
 
 FORMATS = ["qwen", "qwen_xml", "llama3"]
 

@@ -20,10 +20,10 @@ from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.secrets import own_credentials
 from tunix_environment.player import Player
-from tunix_rollout import episode
-from tunix_rollout.chat import Chat
+from tunix_rollout import agent_loop as episode
 from tunix_rollout.service import _hosts
-from tunix_rollout.transcript import Transcript
+from tunix_rollout.tokens.chat import Chat
+from tunix_rollout.tokens.reply_tree import Transcript
 
 
 def nested(levels):

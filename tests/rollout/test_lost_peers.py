@@ -19,10 +19,10 @@ from tunix_common.rpc.channels import PeerLost, connect
 from tunix_common.rpc.pool import Pool
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.chat import Chat
-from tunix_rollout.dialogue import load_agent
-from tunix_rollout.episode import Stage, run_episode
-from tunix_rollout.sampling import Samplers
+from tunix_rollout.agent_adapter import load_agent
+from tunix_rollout.agent_loop import Stage, run_episode
+from tunix_rollout.clients.sampler import Samplers
+from tunix_rollout.tokens.chat import Chat
 
 A, C, END = 7, 9, 5
 LOST = None

@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, processors
 
 from tests.support.tiny import CONTROLS, END, TEMPLATE, write_tokenizer
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
-from tunix_rollout.chat import Chat
-from tunix_rollout.transcript import Transcript
+from tunix_rollout.tokens.chat import Chat
+from tunix_rollout.tokens.reply_tree import Transcript
 
 START, USER, ASSISTANT, TOOL = (
     CONTROLS.index(t) for t in ("<s>", "<|user|>", "<|assistant|>", "<|tool|>")

@@ -21,11 +21,11 @@ from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 from tunix_common.rpc.pool import Pool
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.chat import Chat
-from tunix_rollout.dialogue import Dialogue, turn_limit
-from tunix_rollout.playing import EnvironmentLink
-from tunix_rollout.sampling import SamplerLink, Samplers
-from tunix_rollout.transcript import Transcript
+from tunix_rollout.agent_adapter import Dialogue, turn_limit
+from tunix_rollout.clients.environment import EnvironmentLink
+from tunix_rollout.clients.sampler import SamplerLink, Samplers
+from tunix_rollout.tokens.chat import Chat
+from tunix_rollout.tokens.reply_tree import Transcript
 
 _STATUS = {
     Finish.REASON_COMPLETED: Episode.STATUS_COMPLETED,

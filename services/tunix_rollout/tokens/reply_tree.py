@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.protos.episode_pb2 import Segment
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
-from tunix_rollout.chat import Chat, Message
+from tunix_rollout.tokens.chat import Chat, Message
 
 _NO_LOGPROB, _NO_VERSION = pack_floats([0]), pack_ints([NOT_SAMPLED])
 

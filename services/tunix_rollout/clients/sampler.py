@@ -15,7 +15,7 @@ from tunix_common.rpc.channels import PeerLost
 from tunix_common.rpc.pool import Pool, Replica
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.transcript import Tokens
+from tunix_rollout.tokens.reply_tree import Tokens
 
 
 class Samplers:
