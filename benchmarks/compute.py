@@ -153,7 +153,7 @@ def plain_rows(segments: list[Segment], buckets: list[Bucket]) -> Iterator[tuple
 def measure_trainer(config: RunConfig) -> list[list[str]]:
     """Prints the table of layouts, and returns the trainer's rows of the table of FLOP/s."""
     from tunix_common.models.tensors import StoredTensors
-    from tunix_trainer.learner import Learner
+    from tunix_trainer.learning.learner import Learner
 
     model = Model(config)
     learner = Learner(config, model.config)

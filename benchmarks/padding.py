@@ -36,7 +36,7 @@ def lengths_of(seed: int, group: int) -> np.ndarray:
 
 
 async def measure(rows: int, seed: int) -> Figures:
-    from tunix_trainer.batches import bucket_ladder
+    from tunix_trainer.learning.batches import bucket_ladder
 
     slots, used = np.zeros((2, STEPS))
 

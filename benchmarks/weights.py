@@ -48,7 +48,7 @@ def train_one_step(model):
 
     from tunix_common.models.decoder import Decoder, bind, shapes_of
     from tunix_common.models.tensors import transpose_layers
-    from tunix_trainer.attention import plain_attention
+    from tunix_trainer.attention.backends import plain_attention
 
     decoder, adam = Decoder(model), optax.adam(LEARNING_RATE)
     tokens = np.random.default_rng(0).integers(model.vocabulary, size=(1, TOKENS))
@@ -153,7 +153,7 @@ async def fleet(config, snapshots, count):
     """Yields a function that publishes a version to samplers that only hold their weights."""
     from tests.support.publishing import UniformEngine, network, publishing, sampling
     from tunix_common.rpc.weights import fetch
-    from tunix_trainer.publisher import Offer
+    from tunix_trainer.weights.publisher import Offer
 
     async def fetch_and_compare(*arguments, **named):
         """Once a download is seen to be exact, the trainer's arrays stand in for it, to save memory."""
@@ -222,7 +222,7 @@ async def measure_pause(config, snapshots):
     from tunix_sampler.embedded.runner import Runner
     from tunix_sampler.engine import Request
     from tunix_sampler.follower import Follower
-    from tunix_trainer.publisher import Offer
+    from tunix_trainer.weights.publisher import Offer
 
     steps, run = [], Runner.run
 

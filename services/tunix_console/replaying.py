@@ -21,7 +21,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints, read_params
 from tunix_trainer.export import export
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 
 class ReadOnlyLog(RunLog):

@@ -14,7 +14,7 @@ from etils import epath
 
 from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Checkpoint, Retain
-from tunix_trainer.learner import State
+from tunix_trainer.learning.learner import State
 
 _log = logging.getLogger(__name__)
 

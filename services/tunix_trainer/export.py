@@ -20,9 +20,9 @@ from tunix_common.config.lora import LoraConfig
 from tunix_common.errors import InputError
 from tunix_common.hub import TEXT_FILES, model_folder, read_config
 from tunix_common.models.config import ModelConfig, read_model_config
-from tunix_common.models.lora import adapted_decoder, trained_shapes
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_trainer.checkpoints import read_params
+from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 
 # The settings and the tensors of each kind of export.
 _MODEL = "config.json", "model.safetensors"

@@ -34,10 +34,10 @@ from tunix_common.protos.broker_pb2 import (
 from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
-from tunix_common.telemetry.steps import StepTimer
 from tunix_trainer.checkpoints import Checkpoints
-from tunix_trainer.learner import Learner
-from tunix_trainer.publisher import Offer, Publisher
+from tunix_trainer.learning.learner import Learner
+from tunix_trainer.step_timer import StepTimer
+from tunix_trainer.weights.publisher import Offer, Publisher
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.1

@@ -11,7 +11,6 @@ from tunix_common.memory import release_freed_memory
 from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.context import check_context
-from tunix_common.models.flops import report_flops
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import (
     broker_pb2_grpc,
@@ -21,12 +20,13 @@ from tunix_common.protos import (
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_trainer.checkpoints import Checkpoints
+from tunix_trainer.flops import report_flops
 from tunix_trainer.hosts.follower import Follower
 from tunix_trainer.hosts.joining import join_devices
 from tunix_trainer.hosts.leader import Leader, LeadingCheckpoints, LeadingLearner
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import Loop
-from tunix_trainer.publisher import Publisher
+from tunix_trainer.weights.publisher import Publisher
 
 _log = logging.getLogger(__name__)
 

@@ -72,7 +72,7 @@ def digest(params):
 
 
 def _watch_trainer(records):
-    from tunix_trainer.learner import Learner
+    from tunix_trainer.learning.learner import Learner
 
     accumulate, apply, drop = Learner.accumulate, Learner.apply, Learner.drop_partial_step
     summed = []

@@ -21,8 +21,8 @@ from tunix_common.telemetry import prometheus, recorder
 from tunix_common.telemetry.duty_cycle import read_duty_cycle
 from tunix_common.telemetry.logs import configure_logs
 from tunix_common.telemetry.reporter import ClockOffset, Reporter
-from tunix_common.telemetry.steps import StepTimer
 from tunix_console.sources import Source
+from tunix_trainer.step_timer import StepTimer
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_flops_of_a_token_are_six_for_each_weight_in_a_matrix(tiny_model):
     from safetensors.numpy import load_file
 
     from tunix_common.models.config import read_model_config
-    from tunix_common.models.flops import flops_per_token, peak_flops
+    from tunix_trainer.flops import flops_per_token, peak_flops
 
     tensors = load_file(tiny_model / "model.safetensors")
     layers = sum(tensor.size for name, tensor in tensors.items() if name.endswith("proj.weight"))

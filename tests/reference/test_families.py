@@ -20,10 +20,10 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.trees import build_tree
 from tunix_sampler.embedded.engine import EmbeddedEngine
 from tunix_sampler.engine import Request
-from tunix_trainer.attention import plain_attention
+from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 WITH_VISION = "gemma3 with vision"
 TRUNK, *BRANCHES = np.random.default_rng(0).integers(0, 11, (4, 32), np.int32)

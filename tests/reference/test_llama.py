@@ -12,7 +12,7 @@ from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors
-from tunix_trainer.attention import plain_attention
+from tunix_trainer.attention.backends import plain_attention
 
 TOKENS = np.random.default_rng(0).integers(0, 11, 96)
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 32}

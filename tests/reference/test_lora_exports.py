@@ -10,10 +10,10 @@ from tests.support.runs import read_lines, tunixctl, write_run_file
 from tests.support.tiny import write_tokenizer
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import read_model_config
-from tunix_common.models.lora import adapted_decoder, trained_shapes
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export, export_adapter
-from tunix_trainer.learner import State
+from tunix_trainer.learning.learner import State
+from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 
 pytestmark = pytest.mark.slow
 PEFT_SIDE = Path(__file__).with_name("peft_side.py")

@@ -27,14 +27,14 @@ from tunix_common.config import load_run_file
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors, transpose_layers
-from tunix_common.probe import LENGTHS
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
 from tunix_common.rpc.arrays import pack_ints, unpack_floats, unpack_ints
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.streams import Stream
-from tunix_trainer.attention import plain_attention
-from tunix_trainer.publisher import Offer
+from tunix_trainer.attention.backends import plain_attention
+from tunix_trainer.weights.probe import LENGTHS
+from tunix_trainer.weights.publisher import Offer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -19,7 +19,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.embedded.engine import EmbeddedEngine
 from tunix_sampler.embedded.scheduler import Scheduler, Sequence
 from tunix_sampler.engine import Request
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 TEMPERATURE = 0.6

@@ -27,8 +27,8 @@ from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.weights import Shelf
 from tunix_sampler.engine import EngineDead
 from tunix_sampler.peers import Peers
-from tunix_trainer import sources
-from tunix_trainer.publisher import Offer
+from tunix_trainer.weights import sources
+from tunix_trainer.weights.publisher import Offer
 
 
 class Fleet:

@@ -20,10 +20,10 @@ from tunix_common.models.tensors import StoredTensors, unstack
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_sampler.embedded.engine import EmbeddedEngine
 from tunix_sampler.engine import Request
-from tunix_trainer.attention import attention_for, kernel_attention, plain_attention
+from tunix_trainer.attention.backends import attention_for, kernel_attention, plain_attention
 from tunix_trainer.checkpoints import Checkpoints
-from tunix_trainer.learner import Learner
-from tunix_trainer.programs import Programs
+from tunix_trainer.learning.learner import Learner
+from tunix_trainer.learning.programs import Programs
 
 GROUPS = draw_step(0, lambda tokens: np.full(len(tokens), -2.4))
 UP = "layers.mlp.up_proj.weight"

@@ -27,9 +27,9 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_trainer.batches import empty_batch, to_batch
-from tunix_trainer.learner import Learner
-from tunix_trainer.loss import policy_loss
+from tunix_trainer.learning.batches import empty_batch, to_batch
+from tunix_trainer.learning.learner import Learner
+from tunix_trainer.learning.loss import policy_loss
 
 CASES = {
     **{

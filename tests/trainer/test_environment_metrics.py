@@ -10,7 +10,7 @@ from tests.support.runs import make_config
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import StepApplied
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 
 def test_each_environment_has_its_own_entropy_and_logprob_gap(tmp_path, tiny_model):

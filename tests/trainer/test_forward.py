@@ -10,9 +10,9 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.placement import trainer_placement
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_trainer import forward
-from tunix_trainer.attention import plain_attention
-from tunix_trainer.batches import empty_batch
+from tunix_trainer.attention.backends import plain_attention
+from tunix_trainer.learning import forward
+from tunix_trainer.learning.batches import empty_batch
 
 TEMPERATURE = 0.7
 

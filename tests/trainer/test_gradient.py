@@ -19,7 +19,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_common.rpc.arrays import pack_floats, unpack_floats
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 TEMPERATURE, CLIP, LONGEST, GROUP_SIZE = 0.6, 0.2, 160, 4
 

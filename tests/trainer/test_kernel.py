@@ -9,8 +9,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from tunix_common.trees import build_tree
-from tunix_trainer.kernel import tree_attention
-from tunix_trainer.tiles import tiled_attention
+from tunix_trainer.attention.kernel import tree_attention
+from tunix_trainer.attention.tiles import tiled_attention
 
 BLOCK = 128
 KERNEL = functools.partial(tree_attention, block=BLOCK, interpret=True)

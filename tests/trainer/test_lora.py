@@ -25,14 +25,14 @@ from tunix_common.adapters import Merged
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Linear, bind
-from tunix_common.models.lora import AdaptedLinear
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_sampler.adapted import AdaptedEngine
 from tunix_sampler.embedded.engine import EmbeddedEngine
 from tunix_sampler.engine import Request
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export, export_adapter
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
+from tunix_trainer.learning.lora import AdaptedLinear
 
 LORA = {"rank": 3, "alpha": 6, "targets": ["q_proj", "o_proj", "down_proj"]}
 TRAIN = {"lora": LORA, "kl": 0.3, "learning_rate": 0.02}

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from tunix_common.config.train import TrainConfig
-from tunix_trainer.optimizer import Optimizer
+from tunix_trainer.learning.optimizer import Optimizer
 
 
 def rates(**keys):

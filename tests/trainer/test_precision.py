@@ -12,7 +12,7 @@ from tests.support.steps import draw_step, micro_batches, naive_logprobs, step_c
 from tests.support.tiny import write_model
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 NORM = "norm.weight"
 

@@ -22,9 +22,9 @@ from tunix_common.protos.broker_pb2 import Checkpoint, Retain
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import Loop
-from tunix_trainer.publisher import Publisher
+from tunix_trainer.weights.publisher import Publisher
 
 TRAIN = {"steps": 6, "buckets": [128], "schedule": "cosine", "warmup_steps": 2}
 

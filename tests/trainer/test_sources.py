@@ -1,6 +1,6 @@
 """The trainer sends a version once, and nobody waits long for a slow sampler."""
 
-from tunix_trainer.sources import Member, Sources
+from tunix_trainer.weights.sources import Member, Sources
 
 SIZE = 10**8
 

@@ -9,7 +9,7 @@ import typer
 from tunix_console.commands import Overrides, RunFile
 
 if TYPE_CHECKING:
-    from tunix_trainer.plan import Plan
+    from tunix_trainer.planning.plan import Plan
 
 
 def plan(
@@ -35,7 +35,7 @@ def plan(
     trainer_mesh(config, model, chosen.chips * chosen.chip.devices)
     print(f"Compiling for {chosen.name}. A large model takes a few minutes.", file=sys.stderr)
 
-    from tunix_trainer.plan import advise, make_plan
+    from tunix_trainer.planning.plan import advise, make_plan
 
     made = make_plan(config, model, chosen)
     report = _report(made, [] if made.fits else list(advise(made, config, model)))

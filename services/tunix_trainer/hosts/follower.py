@@ -16,7 +16,7 @@ from tunix_common.rpc.streams import Stream
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, together
-from tunix_trainer.learner import Learner
+from tunix_trainer.learning.learner import Learner
 
 Orders = Stream[FollowRequest, FollowResponse]
 

@@ -19,7 +19,7 @@ from tunix_common.rpc.arrays import pack_ints
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, together
-from tunix_trainer.learner import Learner, State
+from tunix_trainer.learning.learner import Learner, State
 
 
 class Leader(hosts_pb2_grpc.HostsServiceServicer):

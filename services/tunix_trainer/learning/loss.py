@@ -10,7 +10,7 @@ from tunix_common.algorithms.chosen import Chosen
 from tunix_common.algorithms.losses import Losses, Targets
 from tunix_common.config.train import TrainConfig
 from tunix_common.errors import InputError
-from tunix_trainer.batches import Batch
+from tunix_trainer.learning.batches import Batch
 
 # exp of this, times an advantage, is still far from overflowing when the gradient is squared.
 _MAX_LOG_RATIO = 20

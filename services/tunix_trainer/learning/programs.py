@@ -15,15 +15,15 @@ from jax.stages import Lowered
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
-from tunix_common.models.lora import adapted_decoder, trained_shapes
 from tunix_common.models.placement import ROWS, Placement, shardings_of
 from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_trainer.attention import plain_attention
-from tunix_trainer.batches import Batch, bucket_ladder, empty_batch
-from tunix_trainer.forward import target_logprobs
-from tunix_trainer.loss import policy_loss, sums_by_environment
-from tunix_trainer.optimizer import Optimizer
+from tunix_trainer.attention.backends import plain_attention
+from tunix_trainer.learning.batches import Batch, bucket_ladder, empty_batch
+from tunix_trainer.learning.forward import target_logprobs
+from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
+from tunix_trainer.learning.loss import policy_loss, sums_by_environment
+from tunix_trainer.learning.optimizer import Optimizer
 
 PROBE_TOKENS = 32
 

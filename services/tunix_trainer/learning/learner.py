@@ -17,12 +17,12 @@ from jax.stages import Compiled, Lowered
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
-from tunix_common.models.lora import new_adapter
 from tunix_common.models.placement import shardings_of, trainer_placement
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
-from tunix_trainer.batches import to_batch
-from tunix_trainer.programs import Programs, State
+from tunix_trainer.learning.batches import to_batch
+from tunix_trainer.learning.lora import new_adapter
+from tunix_trainer.learning.programs import Programs, State
 
 __all__ = ["Learner", "State"]
 

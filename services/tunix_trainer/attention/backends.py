@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 
 from tunix_common.models.decoder import Attend, soft_cap
 from tunix_common.models.placement import ROWS, TENSOR, Placement
-from tunix_trainer.batches import Batch
-from tunix_trainer.tiles import BLOCK, tiled_attention
+from tunix_trainer.attention.tiles import BLOCK, tiled_attention
+from tunix_trainer.learning.batches import Batch
 
 
 def plain_attention(subtree_end: Array, positions: Array, cap: float | None) -> Attend:
@@ -39,7 +39,7 @@ def kernel_attention(
     subtree_end: Array, positions: Array, cap: float | None, placement: Placement
 ) -> Attend:
     """Runs the Pallas kernel. Off a TPU, it is interpreted."""
-    from tunix_trainer.kernel import tree_attention
+    from tunix_trainer.attention.kernel import tree_attention
 
     kernel = functools.partial(tree_attention, cap=cap, interpret=not placement.on_tpu)
     return _on_each_device(kernel, subtree_end, positions, placement)

@@ -9,8 +9,8 @@ from jax import Array
 
 from tunix_common.models.decoder import Decoder
 from tunix_common.models.placement import ROWS, TENSOR, Placement
-from tunix_trainer.attention import attention_for
-from tunix_trainer.batches import Batch
+from tunix_trainer.attention.backends import attention_for
+from tunix_trainer.learning.batches import Batch
 
 # Each chunk reads the head and adds to its gradient, so only long ones spend their time multiplying.
 _CPU_CHUNK, _TPU_CHUNK = 512, 1024

@@ -10,13 +10,13 @@ import jax
 from jax.stages import Lowered
 
 from tunix_common.config import RunConfig
-from tunix_common.models.absent import absent_devices
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.mesh import MeshShape, most_tensor
 from tunix_common.models.placement import trainer_placement
 from tunix_common.slices import Slice
-from tunix_trainer.programs import Programs
+from tunix_trainer.learning.programs import Programs
+from tunix_trainer.planning.absent_devices import absent_devices
 
 _GIB = 2**30
 

@@ -1,0 +1,1 @@
+"""What `tunixctl plan` computes: whether a run fits a TPU slice, without having one."""

@@ -1,0 +1,1 @@
+"""Serves each new version of the weights to the samplers."""
