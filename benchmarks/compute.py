@@ -31,7 +31,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
 from tunix_console.processes import service_environment
-from tunix_sampler.engine import Request
+from tunix_sampler.engines.base import Request
 
 RUN_FILE = Path(__file__).parent.parent / "examples/calculator/run.yaml"
 BATCH, REPLY_TOKENS = 32, 40
@@ -214,7 +214,7 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
 
 def measure_sampler(config: RunConfig) -> list[list[str]]:
     """Each reply has a question of its own, so that no two share a step's work."""
-    from tunix_sampler.embedded.engine import EmbeddedEngine
+    from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 
     model, engine = Model(config), EmbeddedEngine(config)
     first = step_of(config, 1, equal_rewards=True)[0][0]

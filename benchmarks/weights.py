@@ -167,7 +167,7 @@ async def fleet(config, snapshots, count):
     config = config.model_copy(update={"network": config.network.model_copy(update=network(count))})
     engines = [UniformEngine(config) for _ in range(count)]
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(mock.patch("tunix_sampler.follower.fetch", fetch_and_compare))
+        stack.enter_context(mock.patch("tunix_sampler.weights.follower.fetch", fetch_and_compare))
         publisher = await stack.enter_async_context(publishing(config))
         tasks = [
             await stack.enter_async_context(sampling(config, address, engine))
@@ -218,10 +218,10 @@ async def measure_traffic(config, snapshots):
 async def measure_pause(config, snapshots):
     """Times the gaps between the embedded engine's decode steps while it takes full copies."""
     from tests.support.publishing import UniformEngine, background, publishing
-    from tunix_sampler.embedded.engine import EmbeddedEngine
-    from tunix_sampler.embedded.runner import Runner
-    from tunix_sampler.engine import Request
-    from tunix_sampler.follower import Follower
+    from tunix_sampler.engines.base import Request
+    from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+    from tunix_sampler.engines.embedded.runner import Runner
+    from tunix_sampler.weights.follower import Follower
     from tunix_trainer.weights.publisher import Offer
 
     steps, run = [], Runner.run

@@ -22,7 +22,7 @@ from tunix_common.protos.environment_pb2 import Outcome
 from tunix_console.transcripts import printable
 from tunix_environment.player import load_environment
 from tunix_rollout.agent_adapter import Dialogue, load_agent
-from tunix_sampler.engines import check_installed
+from tunix_sampler.engines.registry import check_installed
 
 
 def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:

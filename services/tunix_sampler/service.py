@@ -16,11 +16,11 @@ from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
-from tunix_sampler.adapted import AdaptedEngine
-from tunix_sampler.engine import Engine, EngineDead, Request
-from tunix_sampler.engines import make_engine
-from tunix_sampler.follower import Follower
-from tunix_sampler.watchdog import WatchedEngine
+from tunix_sampler.engines.base import Engine, EngineDead, Request
+from tunix_sampler.engines.lora import AdaptedEngine
+from tunix_sampler.engines.registry import make_engine
+from tunix_sampler.engines.watchdog import WatchedEngine
+from tunix_sampler.weights.follower import Follower
 
 _FINISH = {
     None: GenerateResponse.FINISH_UNSPECIFIED,

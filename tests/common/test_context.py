@@ -5,7 +5,7 @@ import pytest
 from tests.support.runs import make_config
 from tunix_common.errors import InputError
 from tunix_common.models.context import check_context, context_length
-from tunix_sampler.engines import check_installed
+from tunix_sampler.engines.registry import check_installed
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}

@@ -18,8 +18,8 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.trees import build_tree
-from tunix_sampler.embedded.engine import EmbeddedEngine
-from tunix_sampler.engine import Request
+from tunix_sampler.engines.base import Request
+from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export

@@ -16,9 +16,9 @@ from tests.support.tiny import write_model
 from tunix_common.models.compiles import compile_count
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
-from tunix_sampler.embedded.engine import EmbeddedEngine
-from tunix_sampler.embedded.scheduler import Scheduler, Sequence
-from tunix_sampler.engine import Request
+from tunix_sampler.engines.base import Request
+from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
 from tunix_trainer.learning.learner import Learner
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

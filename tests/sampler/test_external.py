@@ -17,12 +17,12 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.rpc.weights import BadWeights
-from tunix_sampler.engine import Request
-from tunix_sampler.engines import check_installed, make_engine
-from tunix_sampler.external.engine import ExternalEngine
-from tunix_sampler.external.layout import Layout, Parameter
-from tunix_sampler.external.settings import with_options
-from tunix_sampler.external.vllm_backend import VllmBackend
+from tunix_sampler.engines.base import Request
+from tunix_sampler.engines.external.engine import ExternalEngine
+from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.settings import with_options
+from tunix_sampler.engines.external.vllm_backend import VllmBackend
+from tunix_sampler.engines.registry import check_installed, make_engine
 
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 

@@ -25,8 +25,8 @@ from tunix_common.rpc.channels import connect, is_outage
 from tunix_common.rpc.server import LIVENESS
 from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.weights import Shelf
-from tunix_sampler.engine import EngineDead
-from tunix_sampler.peers import Peers
+from tunix_sampler.engines.base import EngineDead
+from tunix_sampler.weights.peers import Peers
 from tunix_trainer.weights import sources
 from tunix_trainer.weights.publisher import Offer
 
@@ -162,7 +162,7 @@ async def test_a_failing_peer_is_replaced_by_the_trainer(start, monkeypatch, fau
             yield response
 
     monkeypatch.setattr(Shelf, "Fetch", fetch)
-    monkeypatch.setattr("tunix_sampler.follower._PEER_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("tunix_sampler.weights.follower._PEER_SILENCE_SECONDS", 0.2)
     fleet = await start(2)
     expected = fleet.publish(1)
     await fleet.all_reach(1)

@@ -14,8 +14,8 @@ from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
 from tunix_common.rpc.arrays import pack_ints
 from tunix_common.rpc.channels import connect, is_outage, reconnecting
 from tunix_common.rpc.streams import Stream
-from tunix_sampler import watchdog
-from tunix_sampler.engine import Chunk, EngineDead, Request
+from tunix_sampler.engines import watchdog
+from tunix_sampler.engines.base import Chunk, EngineDead, Request
 
 
 async def test_compiling_engine_is_live_but_not_ready_and_a_dead_one_is_not_live(

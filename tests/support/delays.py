@@ -69,8 +69,8 @@ def plant():
 
 
 def _slow_down_sampler():
-    from tunix_sampler import follower
-    from tunix_sampler.embedded.engine import EmbeddedEngine
+    from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+    from tunix_sampler.weights import follower
 
     generate, download = EmbeddedEngine.generate, follower.Follower._download
 

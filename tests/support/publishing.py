@@ -10,7 +10,7 @@ from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import tensor_shapes
 from tunix_common.rpc.server import Server
-from tunix_sampler.engine import Chunk
+from tunix_sampler.engines.base import Chunk
 from tunix_sampler.service import serve_engine
 from tunix_trainer.weights.probe import LENGTHS
 from tunix_trainer.weights.publisher import Publisher

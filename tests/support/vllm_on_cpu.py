@@ -12,7 +12,7 @@ from tpu_inference import utils
 from tpu_inference.layers.common import attention_interface
 from tpu_inference.runner import tpu_runner
 
-from tunix_sampler.external.vllm_worker import WeightsExtension
+from tunix_sampler.engines.external.vllm_worker import WeightsExtension
 
 
 class Extension(WeightsExtension):

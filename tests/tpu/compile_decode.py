@@ -15,8 +15,8 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import sampler_placement
 from tunix_common.slices import find_slice
 from tunix_common.trees import build_tree
-from tunix_sampler.embedded.attention import make_tiles
-from tunix_sampler.embedded.programs import Programs
+from tunix_sampler.engines.embedded.attention import make_tiles
+from tunix_sampler.engines.embedded.programs import Programs
 from tunix_trainer.planning.absent_devices import absent_devices
 
 TOKENS, CACHE_TOKENS = 64, 65_536

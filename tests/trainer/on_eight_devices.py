@@ -18,8 +18,8 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import shardings_of, trainer_placement
 from tunix_common.models.tensors import StoredTensors, unstack
 from tunix_common.protos.broker_pb2 import Checkpoint
-from tunix_sampler.embedded.engine import EmbeddedEngine
-from tunix_sampler.engine import Request
+from tunix_sampler.engines.base import Request
+from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_trainer.attention.backends import attention_for, kernel_attention, plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.learning.learner import Learner

@@ -26,9 +26,9 @@ from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Linear, bind
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
-from tunix_sampler.adapted import AdaptedEngine
-from tunix_sampler.embedded.engine import EmbeddedEngine
-from tunix_sampler.engine import Request
+from tunix_sampler.engines.base import Request
+from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+from tunix_sampler.engines.lora import AdaptedEngine
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export, export_adapter
 from tunix_trainer.learning.learner import Learner

@@ -15,10 +15,10 @@ import numpy as np
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.hub import model_folder
-from tunix_sampler.engine import EngineDead, Request
-from tunix_sampler.external.engine import Sampled
-from tunix_sampler.external.layout import Layout, Parameter
-from tunix_sampler.external.settings import precision, with_options
+from tunix_sampler.engines.base import EngineDead, Request
+from tunix_sampler.engines.external.engine import Sampled
+from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.settings import precision, with_options
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -57,7 +57,7 @@ class VllmBackend:
             # Otherwise Gemma 3 would profile an image, which needs the tokenizer.
             "limit_mm_per_prompt": {"image": 0},
             "max_model_len": config.rollout.max_episode_tokens,
-            "worker_extension_cls": "tunix_sampler.external.vllm_worker.WeightsExtension",
+            "worker_extension_cls": "tunix_sampler.engines.external.vllm_worker.WeightsExtension",
         }
         fixed = {
             "model": str(model_folder(config.model, weights=True)),

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tunix_common.trees import Tree, build_tree
-from tunix_sampler.embedded.cache import ROOT, PrefixCache
-from tunix_sampler.engine import Chunk, Request
+from tunix_sampler.engines.base import Chunk, Request
+from tunix_sampler.engines.embedded.cache import ROOT, PrefixCache
 
 
 @dataclass(eq=False)

@@ -15,9 +15,9 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Layer, Params, bind, shapes_of
 from tunix_common.models.placement import TENSOR, Placement, shardings_of
 from tunix_common.models.tensors import LAYERS
-from tunix_sampler.embedded.attention import Tiles, attend_to_cache
-from tunix_sampler.embedded.sampling import sample
-from tunix_sampler.embedded.stored import StoredDecoder, stored_layer
+from tunix_sampler.engines.embedded.attention import Tiles, attend_to_cache
+from tunix_sampler.engines.embedded.sampling import sample
+from tunix_sampler.engines.embedded.stored import StoredDecoder, stored_layer
 
 Cache = tuple[Array, Array]
 """One layer's keys and values, each [kv_heads, slots, head_size]."""

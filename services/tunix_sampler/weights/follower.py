@@ -21,9 +21,9 @@ from tunix_common.rpc.channels import connect, reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.weights import BadWeights, Shelf, Weights, fetch
 from tunix_common.telemetry import recorder
-from tunix_sampler.engine import Engine
-from tunix_sampler.join_check import TOLERANCES, check_engine
-from tunix_sampler.peers import Peers
+from tunix_sampler.engines.base import Engine
+from tunix_sampler.weights.join_check import TOLERANCES, check_engine
+from tunix_sampler.weights.peers import Peers
 
 _PEER_SILENCE_SECONDS = 5
 _log = logging.getLogger(__name__)

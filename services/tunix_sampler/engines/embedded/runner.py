@@ -12,9 +12,9 @@ from tunix_common.models.decoder import Params
 from tunix_common.models.placement import Placement
 from tunix_common.models.tensors import LAYERS, tensor_names
 from tunix_common.trees import build_tree
-from tunix_sampler.embedded.attention import NARROW, WIDE, make_tiles
-from tunix_sampler.embedded.programs import Programs
-from tunix_sampler.embedded.scheduler import Plan
+from tunix_sampler.engines.embedded.attention import NARROW, WIDE, make_tiles
+from tunix_sampler.engines.embedded.programs import Programs
+from tunix_sampler.engines.embedded.scheduler import Plan
 
 _SMALLEST = 8
 _LEAST_STEP_TOKENS = 256

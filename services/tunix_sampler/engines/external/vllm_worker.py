@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tunix_sampler.external.arrays import list_parameters, replace_leaves
+from tunix_sampler.engines.external.arrays import list_parameters, replace_leaves
 
 
 class WeightsExtension:

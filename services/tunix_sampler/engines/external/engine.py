@@ -22,8 +22,8 @@ from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.rpc.weights import BadWeights
-from tunix_sampler.engine import Chunk, Request
-from tunix_sampler.external.layout import Layout, Parameter
+from tunix_sampler.engines.base import Chunk, Request
+from tunix_sampler.engines.external.layout import Layout, Parameter
 
 _CHUNK_TOKENS = 64
 _log = logging.getLogger(__name__)

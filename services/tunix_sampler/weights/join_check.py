@@ -7,7 +7,7 @@ import numpy as np
 from tunix_common.errors import Mismatch
 from tunix_common.protos.weights_pb2 import Probe
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
-from tunix_sampler.engine import Engine, Request
+from tunix_sampler.engines.base import Engine, Request
 
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
 """The largest mean gap between logprobs, in nats."""

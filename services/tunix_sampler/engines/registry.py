@@ -9,8 +9,8 @@ from tunix_common.errors import InputError
 from tunix_common.hub import model_folder, read_config
 from tunix_common.models.config import read_model_config
 from tunix_common.models.context import check_context
-from tunix_sampler.engine import Engine
-from tunix_sampler.external.settings import precision
+from tunix_sampler.engines.base import Engine
+from tunix_sampler.engines.external.settings import precision
 
 _PACKAGES = {"jax": "jax", "vllm": "tpu_inference", "sglang": "sgl_jax"}
 _REQUIREMENTS = {
@@ -33,12 +33,12 @@ def make_engine(config: RunConfig) -> Engine:
     if not importlib.util.find_spec(_PACKAGES[name]):
         raise _missing(name, sys.executable)
     if name == "jax":
-        from tunix_sampler.embedded.engine import EmbeddedEngine
+        from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 
         return EmbeddedEngine(config)
-    from tunix_sampler.external.engine import ExternalEngine
-    from tunix_sampler.external.sglang_backend import SglangBackend
-    from tunix_sampler.external.vllm_backend import VllmBackend
+    from tunix_sampler.engines.external.engine import ExternalEngine
+    from tunix_sampler.engines.external.sglang_backend import SglangBackend
+    from tunix_sampler.engines.external.vllm_backend import VllmBackend
 
     return ExternalEngine(config, VllmBackend(config) if name == "vllm" else SglangBackend(config))
 

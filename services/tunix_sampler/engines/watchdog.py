@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Mapping
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_sampler.engine import Chunk, Engine, EngineDead, Request
+from tunix_sampler.engines.base import Chunk, Engine, EngineDead, Request
 
 # An engine may compile in the middle of a run.
 _LEAST_SECONDS = 600.0

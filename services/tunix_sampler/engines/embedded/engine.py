@@ -13,9 +13,9 @@ from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import sampler_placement
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
-from tunix_sampler.embedded.runner import DeviceWeights, Runner
-from tunix_sampler.embedded.scheduler import Scheduler, Sequence
-from tunix_sampler.engine import Chunk, Request
+from tunix_sampler.engines.base import Chunk, Request
+from tunix_sampler.engines.embedded.runner import DeviceWeights, Runner
+from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
 
 # A reply is handed on in parts, so that losing the sampler loses only its last few tokens.
 _CHUNK_TOKENS = 64

@@ -14,11 +14,11 @@ import numpy as np
 from tunix_common.config import RunConfig
 from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
-from tunix_sampler.engine import EngineDead, Request
-from tunix_sampler.external.arrays import list_parameters, replace_leaves
-from tunix_sampler.external.engine import Sampled
-from tunix_sampler.external.layout import Layout, Parameter
-from tunix_sampler.external.settings import on_cpu, precision, with_options
+from tunix_sampler.engines.base import EngineDead, Request
+from tunix_sampler.engines.external.arrays import list_parameters, replace_leaves
+from tunix_sampler.engines.external.engine import Sampled
+from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.settings import on_cpu, precision, with_options
 
 # It keeps this many positions of its context to itself.
 _RESERVED_TOKENS = 8

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tunix_sampler.external.layout import Parameter
+from tunix_sampler.engines.external.layout import Parameter
 
 
 def list_parameters(state: Any) -> list[Parameter]:

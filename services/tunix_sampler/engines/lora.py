@@ -10,7 +10,7 @@ from tunix_common.config.lora import LoraConfig
 from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
-from tunix_sampler.engine import Chunk, Engine, Request
+from tunix_sampler.engines.base import Chunk, Engine, Request
 
 
 class AdaptedEngine:

@@ -1,0 +1,1 @@
+"""The inference engines behind one interface, `base.Engine`: our own, vLLM and SGLang-Jax."""

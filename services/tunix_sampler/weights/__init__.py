@@ -1,0 +1,1 @@
+"""Keeps this sampler's engine at the trainer's newest weights."""
