@@ -16,9 +16,9 @@ from tunix_common.protos.environment_pb2 import Busy, PlayRequest, PlayResponse,
 from tunix_common.rpc.limits import OverLimit, check_size, parse_json
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
-from tunix_environment.isolation import IsolatedPlayer
+from tunix_environment.instance import Player, load_environment
+from tunix_environment.isolation.parent import IsolatedPlayer
 from tunix_environment.outcomes import Described, describe
-from tunix_environment.player import Player, load_environment
 
 # A `close` that takes longer goes on, but no longer holds its episode's place.
 _PLACE_HELD_SECONDS = 120.0

@@ -23,8 +23,8 @@ from tunix_common.protos.environment_pb2 import (
     ToolCalls,
 )
 from tunix_common.rpc.channels import connect
-from tunix_environment import player
-from tunix_environment.player import load_environment
+from tunix_environment import instance as player
+from tunix_environment.instance import load_environment
 
 ENDINGS = ["success", "error", "timeout", "cancellation"]
 

@@ -17,7 +17,7 @@ from tests.support.scripted import config_for, hosting, reference
 from tunix_common.config import load_run_file
 from tunix_common.protos.environment_pb2 import Finish, PlayRequest, Reset, Step
 from tunix_common.rpc.channels import connect
-from tunix_environment import isolation
+from tunix_environment.isolation import parent as isolation
 
 RESET = PlayRequest(reset=Reset(task_json="{}"))
 

@@ -19,7 +19,7 @@ from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.secrets import own_credentials
-from tunix_environment.player import Player
+from tunix_environment.instance import Player
 from tunix_rollout import agent_loop as episode
 from tunix_rollout.service import _hosts
 from tunix_rollout.tokens.chat import Chat

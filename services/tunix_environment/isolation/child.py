@@ -18,9 +18,9 @@ import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
 from tunix_common.threads import fulfil
-from tunix_environment.frames import Kind, read_frame, write_frame
+from tunix_environment.instance import Player, load_hosted
+from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import describe
-from tunix_environment.player import Player, load_hosted
 
 
 class _MainThread(Executor):

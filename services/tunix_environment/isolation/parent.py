@@ -13,9 +13,9 @@ import yaml
 
 from tunix_common import calls
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
-from tunix_environment.frames import Kind, read_frame, write_frame
+from tunix_environment.instance import Hosted
+from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import Described
-from tunix_environment.player import Hosted
 
 CLOSE_SECONDS = 15.0
 """How long a worker has to close its environment before it is killed."""
@@ -103,7 +103,7 @@ class IsolatedPlayer:
 
 def _start_worker(link: socket.socket, group: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", "tunix_environment.worker", str(link.fileno())],
+        [sys.executable, "-P", "-u", "-m", "tunix_environment.isolation.child", str(link.fileno())],
         stdin=subprocess.DEVNULL,
         pass_fds=[link.fileno()],
         process_group=group,
