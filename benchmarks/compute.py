@@ -30,7 +30,7 @@ from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
-from tunix_console.processes import service_environment
+from tunix_console.local.processes import service_environment
 from tunix_sampler.engines.base import Request
 
 RUN_FILE = Path(__file__).parent.parent / "examples/calculator/run.yaml"

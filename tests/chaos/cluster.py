@@ -13,7 +13,7 @@ from tests.chaos.proxy import Proxy
 from tests.support.runs import write_run_file
 from tunix_common.config import load_run_file
 from tunix_common.errors import EXIT_INTERRUPTED
-from tunix_console.processes import plan_processes
+from tunix_console.local.processes import plan_processes
 
 ENVIRONMENTS = ("left", "right")
 _PATIENCE_SECONDS = 900

@@ -21,7 +21,7 @@ from tunix_common.telemetry import prometheus, recorder
 from tunix_common.telemetry.duty_cycle import read_duty_cycle
 from tunix_common.telemetry.logs import configure_logs
 from tunix_common.telemetry.reporter import ClockOffset, Reporter
-from tunix_console.sources import Source
+from tunix_console.views.sources import Source
 from tunix_trainer.step_timer import StepTimer
 
 

@@ -17,8 +17,8 @@ from tunix_broker.store.span_store import StoreWriter
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
 from tunix_console.dashboard.server import Dashboard
-from tunix_console.overview import overview
-from tunix_console.sources import Source
+from tunix_console.views.overview import overview
+from tunix_console.views.sources import Source
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>1</script><b>[red]bold</b>\x1b[2J"
 

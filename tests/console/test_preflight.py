@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.runs import make_config, tunixctl, write_run_file
 from tunix_common.errors import InputError
-from tunix_console.preflight import preflight
+from tunix_console.local.preflight import preflight
 
 CODE = """
 from tunix_common.environments import BaseTaskEnv, ToolEnvironment

@@ -9,8 +9,8 @@ from tunix_broker.store.resuming import record_config
 from tunix_broker.store.run_store import RunLog
 from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
-from tunix_console.preflight import preflight
-from tunix_console.run_folder import report_changes, set_aside, sole_use
+from tunix_console.local.preflight import preflight
+from tunix_console.local.run_folder import report_changes, set_aside, sole_use
 
 
 def begin(run_file, *overrides):

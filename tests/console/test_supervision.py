@@ -12,9 +12,9 @@ from rich.console import Console
 from tests.support.network import bare_config, free_address, own_server
 from tests.support.runs import write_run_file
 from tunix_common.config import load_run_file
-from tunix_console import launcher
-from tunix_console.processes import Process
-from tunix_console.progress import Progress
+from tunix_console.local import launcher
+from tunix_console.local.processes import Process
+from tunix_console.views.progress import Progress
 
 
 @pytest.fixture

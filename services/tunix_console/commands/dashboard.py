@@ -23,7 +23,7 @@ def dashboard(
 ) -> None:
     """Serve a web page with a run's curves, timeline and episodes."""
     from tunix_console.dashboard.server import Dashboard
-    from tunix_console.sources import Source
+    from tunix_console.views.sources import Source
 
     source = Source(run, credentials)
     source.status()

@@ -39,8 +39,8 @@ def episodes(
     credentials: "Credentials",
 ) -> None:
     """Show a run's episodes."""
-    from tunix_console.sources import Source
-    from tunix_console.transcripts import plain_console, show_episode
+    from tunix_console.views.sources import Source
+    from tunix_console.views.transcripts import plain_console, show_episode
 
     console = plain_console()
     chosen = {

@@ -26,8 +26,8 @@ def play(
     from tunix_broker.tasks.inputs import open_source
     from tunix_common.config import load_run_file
     from tunix_common.protos.environment_pb2 import Reset
-    from tunix_console.rehearsal import rehearse
-    from tunix_console.transcripts import plain_console
+    from tunix_console.debug.play import rehearse
+    from tunix_console.views.transcripts import plain_console
 
     config = load_run_file(run_file, overrides or [])
     names = [environment.name for environment in config.environments]

@@ -43,7 +43,7 @@ def profile(
     from tunix_common.protos.telemetry_pb2 import CaptureRequest
     from tunix_common.protos.telemetry_pb2_grpc import ProfileServiceStub
     from tunix_console.outputs import replacing
-    from tunix_console.sources import is_address, stream_from
+    from tunix_console.views.sources import is_address, stream_from
 
     address, peer = target, "trainer or sampler"
     if not is_address(target):
@@ -62,7 +62,7 @@ def profile(
 
 def _find(run_dir: Path, service: str, given: "Credentials") -> tuple[str, "Credentials"]:
     """The address of the service's replica that was heard last, and the credentials for it."""
-    from tunix_console.sources import Source
+    from tunix_console.views.sources import Source
 
     status = Source(str(run_dir), given).status()
     replicas = [replica for replica in status["replicas"] if replica["service"] == service]

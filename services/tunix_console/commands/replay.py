@@ -26,7 +26,7 @@ def replay(
     ] = None,
 ) -> None:
     """Compute the weights again from the log, and compare them with the checkpoints."""
-    from tunix_console.replaying import ReadOnlyLog, Replay
+    from tunix_console.debug.replay import ReadOnlyLog, Replay
 
     if output and output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another.")

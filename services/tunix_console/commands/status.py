@@ -14,7 +14,7 @@ from tunix_console.commands.credentials import takes_credentials
 
 if TYPE_CHECKING:
     from tunix_common.config import Credentials
-    from tunix_console.sources import Source
+    from tunix_console.views.sources import Source
 
 _WATCH_SECONDS = 2
 
@@ -34,9 +34,9 @@ def status(
     """Show where a run's time goes, and what to scale."""
     from rich.live import Live
 
-    from tunix_console.overview import overview
-    from tunix_console.sources import Source
-    from tunix_console.transcripts import plain_console
+    from tunix_console.views.overview import overview
+    from tunix_console.views.sources import Source
+    from tunix_console.views.transcripts import plain_console
 
     source = Source(run, credentials)
     console = plain_console()

@@ -24,8 +24,8 @@ def trace(
 ) -> None:
     """Write a run's spans as a Perfetto file."""
     from tunix_console.outputs import replacing
-    from tunix_console.sources import Source
-    from tunix_console.traces import write_trace
+    from tunix_console.views.sources import Source
+    from tunix_console.views.traces import write_trace
 
     source = Source(run, credentials)
     if last is not None and last < first:

@@ -47,11 +47,11 @@ def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
 
 def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfig":
     from tunix_common.config import load_run_file
-    from tunix_console.launcher import RunFailed, launch
-    from tunix_console.preflight import preflight
-    from tunix_console.progress import Progress
-    from tunix_console.run_folder import report_changes, set_aside
-    from tunix_console.transcripts import plain_console
+    from tunix_console.local.launcher import RunFailed, launch
+    from tunix_console.local.preflight import preflight
+    from tunix_console.local.run_folder import report_changes, set_aside
+    from tunix_console.views.progress import Progress
+    from tunix_console.views.transcripts import plain_console
 
     console = plain_console()
     config = load_run_file(run_file, overrides)
@@ -77,8 +77,8 @@ def _summarize(run_dir: Path) -> None:
     from tunix_broker.store.episodes import read_episodes
     from tunix_broker.store.journals import EVALS_FILE
     from tunix_broker.store.run_store import RunLog
-    from tunix_console.progress import describe_score
-    from tunix_console.transcripts import plain_console, show_episode
+    from tunix_console.views.progress import describe_score
+    from tunix_console.views.transcripts import plain_console, show_episode
 
     console = plain_console()
     console.print()

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from tunix_common.errors import InputError
-from tunix_console.sources import Source
+from tunix_console.views.sources import Source
 
 _VIEWS = ("status", "curves", "timeline", "browse", "episode")
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tunix_console.transcripts import printable
+from tunix_console.views.transcripts import printable
 
 Figures = Mapping[str, Any]
 _SHOWN_EPISODES = 8

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
-from tunix_console.ports import reserve_addresses
+from tunix_console.local.ports import reserve_addresses
 
 _STOP_SECONDS = 3
 _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)

@@ -17,9 +17,9 @@ from tunix_common.errors import EXIT_BAD_INPUT, EXIT_REMOVED, InputError
 from tunix_common.protos import broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import WatchRequest, WatchResponse
 from tunix_common.rpc.channels import PeerLost, connect, reconnecting
-from tunix_console.processes import Process, plan_processes, stop_all
-from tunix_console.progress import Progress
-from tunix_console.run_folder import sole_use
+from tunix_console.local.processes import Process, plan_processes, stop_all
+from tunix_console.local.run_folder import sole_use
+from tunix_console.views.progress import Progress
 
 _FULL_BELOW_BYTES = 2**20
 

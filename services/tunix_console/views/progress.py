@@ -13,7 +13,7 @@ from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
 from tunix_broker.store.run_store import RunLog
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import WatchResponse
-from tunix_console.transcripts import show_episode
+from tunix_console.views.transcripts import show_episode
 
 _FLAT_STEPS = 3
 _OUTAGE_SECONDS = 10

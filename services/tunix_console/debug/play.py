@@ -27,7 +27,7 @@ from tunix_common.protos.environment_pb2 import (
 )
 from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
-from tunix_console.transcripts import printable, show_message
+from tunix_console.views.transcripts import printable, show_message
 from tunix_environment.instance import Player, load_environment
 from tunix_rollout.agent_adapter import Dialogue, load_agent, turn_limit
 

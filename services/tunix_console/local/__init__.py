@@ -1,0 +1,1 @@
+"""`tunixctl train`: runs all the services as processes on this machine."""
