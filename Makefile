@@ -58,7 +58,7 @@ $(VENV)-vllm/installed: pyproject.toml
 	@touch $@
 
 test-vllm: $(VENV)/installed-test $(VENV)-vllm/installed
-	$(BIN)/python -c 'from tunix_common.hub import model_folder; \
+	$(BIN)/python -c 'from tunix_common.models.hub import model_folder; \
 		model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)'
 	PYTHON_WITH_VLLM=$(abspath $(VENV)-vllm)/bin/python $(ENGINE_TESTS) -k vllm
 

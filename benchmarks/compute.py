@@ -26,8 +26,8 @@ from tunix_broker.store.run_store import RunLog
 from tunix_broker.training.packing import Segment, build_micro_batch, choose_layout, segments_of
 from tunix_common.algorithms.chosen import Grading
 from tunix_common.config import RunConfig, load_run_file
-from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
 from tunix_console.local.processes import service_environment

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from benchmarks.versus import ROOT, Steps, run_ours, run_tunix, why_no_tunix
 from tunix_common.config import load_run_file
-from tunix_common.hub import model_folder
-from tunix_common.loading import load_object
+from tunix_common.models.hub import model_folder
+from tunix_common.user_code.loading import load_object
 
 EXAMPLE = ROOT / "examples/calculator"
 RUN_FILE = EXAMPLE / "run.yaml"

@@ -22,7 +22,7 @@ from benchmarks.report import REPEATS, print_table, ratios, spread
 from benchmarks.servers import bare_server, cpu_seconds, service
 from tests.support.runs import write_run_file
 from tunix_common.config import RunConfig, load_run_file
-from tunix_common.hub import model_folder
+from tunix_common.models.hub import model_folder
 from tunix_common.protos import environment_pb2, environment_pb2_grpc, sampler_pb2, sampler_pb2_grpc
 from tunix_common.protos.broker_pb2 import WatchRequest
 from tunix_common.protos.broker_pb2_grpc import BrokerServiceStub

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from tests.support.runs import TUNIXCTL
 from tunix_common.config import load_run_file
-from tunix_common.hub import model_folder
+from tunix_common.models.hub import model_folder
 
 RUN_FILE = Path(__file__).parent.parent / "examples/calculator/run.yaml"
 EVENTS = {

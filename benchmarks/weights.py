@@ -84,7 +84,7 @@ def receive(config, address, checksum, keep, shapes):
     """Runs in a second process. Returns the seconds that one transfer took, and its CPU seconds."""
     from tunix_common.protos.weights_pb2_grpc import WeightsServiceStub
     from tunix_common.rpc.channels import connect
-    from tunix_common.rpc.weights import fetch
+    from tunix_common.weights.transfer import fetch
 
     async def timed():
         async with connect(config, address) as channel:
@@ -152,7 +152,7 @@ async def measure_rate(config, weights):
 async def fleet(config, snapshots, count):
     """Yields a function that publishes a version to samplers that only hold their weights."""
     from tests.support.publishing import UniformEngine, network, publishing, sampling
-    from tunix_common.rpc.weights import fetch
+    from tunix_common.weights.transfer import fetch
     from tunix_trainer.weights.publisher import Offer
 
     async def fetch_and_compare(*arguments, **named):

@@ -34,7 +34,7 @@ from tunix.rl.agentic.utils import RolloutSyncLock
 from tunix.rl.rl_cluster import ClusterConfig, RLCluster, RLTrainingConfig, Role
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from tunix_common.loading import load_object
+from tunix_common.user_code.loading import load_object
 
 MAX_TOOL_CHARACTERS = 40
 """Only errors are longer. Cutting them keeps the padded shapes tight."""

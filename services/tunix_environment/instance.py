@@ -15,12 +15,10 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from tunix_common import calls
 from tunix_common.config import EnvironmentConfig
 from tunix_common.environments import BaseTaskEnv, TaskEnvironment, ToolEnvironment
 from tunix_common.environments.styles import batched_task, tunix_action
 from tunix_common.errors import InputError
-from tunix_common.loading import load_arguments, load_object
 from tunix_common.protos.environment_pb2 import (
     Outcome,
     PlayRequest,
@@ -32,6 +30,8 @@ from tunix_common.protos.environment_pb2 import (
 )
 from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_action
+from tunix_common.user_code import calls
+from tunix_common.user_code.loading import load_arguments, load_object
 from tunix_environment import outcomes
 
 # How long `close` waits for a plain method that is still running. A reset gets longer, because what

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tunix_common.plain import to_json, to_text
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.rpc.values import encode_observation
+from tunix_common.user_code.conversion import to_json, to_text
 
 
 class Described(Exception):

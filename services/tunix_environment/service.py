@@ -9,13 +9,13 @@ from typing import Any
 
 import grpc
 
-from tunix_common import calls
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.protos import environment_pb2, environment_pb2_grpc
 from tunix_common.protos.environment_pb2 import Busy, PlayRequest, PlayResponse, Reset
 from tunix_common.rpc.limits import OverLimit, check_size, parse_json
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
+from tunix_common.user_code import calls
 from tunix_environment.instance import Player, load_environment
 from tunix_environment.isolation.parent import IsolatedPlayer
 from tunix_environment.outcomes import Described, describe

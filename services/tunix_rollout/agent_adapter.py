@@ -9,11 +9,11 @@ from tunix_common.agents import ModelAgent
 from tunix_common.config import EnvironmentConfig
 from tunix_common.environments.styles import batched_observation, batched_task
 from tunix_common.errors import InputError
-from tunix_common.loading import load_arguments, load_object
-from tunix_common.plain import to_json, to_text
 from tunix_common.protos.environment_pb2 import Outcome, Step
 from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_observation, encode_action
+from tunix_common.user_code.conversion import to_json, to_text
+from tunix_common.user_code.loading import load_arguments, load_object
 
 Message = dict[str, Any]
 

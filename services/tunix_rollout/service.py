@@ -5,7 +5,7 @@ import gc
 import socket
 
 from tunix_common.config import EnvironmentConfig, RunConfig
-from tunix_common.hub import model_folder
+from tunix_common.models.hub import model_folder
 from tunix_common.protos import broker_pb2_grpc
 from tunix_common.rpc.channels import connect, connect_remote
 from tunix_common.rpc.pool import Pool

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.hub import model_folder, read_config
+from tunix_common.models.hub import model_folder, read_config
 from tunix_common.protos import sampler_pb2, sampler_pb2_grpc
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints

@@ -15,11 +15,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 from safetensors.numpy import save_file
 
-from tunix_common.adapters import Merged
 from tunix_common.config.lora import LoraConfig
 from tunix_common.errors import InputError
-from tunix_common.hub import TEXT_FILES, model_folder, read_config
+from tunix_common.models.adapters import Merged
 from tunix_common.models.config import ModelConfig, read_model_config
+from tunix_common.models.hub import TEXT_FILES, model_folder, read_config
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_trainer.checkpoints import read_params
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes

@@ -6,11 +6,10 @@ import uuid
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError, Interrupted
-from tunix_common.hub import model_folder
-from tunix_common.memory import release_freed_memory
 from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.context import check_context
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import (
     broker_pb2_grpc,
@@ -19,6 +18,7 @@ from tunix_common.protos import (
 )
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
+from tunix_common.runtime.memory import release_freed_memory
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.flops import report_flops
 from tunix_trainer.hosts.follower import Follower

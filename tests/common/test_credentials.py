@@ -23,9 +23,9 @@ from tests.support.network import (
 )
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
-from tunix_common.rpc import refusals
+from tunix_common.rpc.auth import refusals
+from tunix_common.rpc.auth.secrets import own_credentials
 from tunix_common.rpc.channels import connect, connect_remote, reconnecting
-from tunix_common.rpc.secrets import own_credentials
 from tunix_common.rpc.server import Server
 
 

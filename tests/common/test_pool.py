@@ -19,7 +19,7 @@ from tests.support.network import (
 )
 from tunix_common.errors import InputError
 from tunix_common.rpc import pool as pool_module
-from tunix_common.rpc import refusals
+from tunix_common.rpc.auth import refusals
 from tunix_common.rpc.channels import connect, connect_remote
 from tunix_common.rpc.pool import Pool
 

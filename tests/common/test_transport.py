@@ -26,10 +26,12 @@ from tunix_common.config import Credentials
 from tunix_common.errors import InputError
 from tunix_common.protos import broker_pb2, broker_pb2_grpc, weights_pb2_grpc
 from tunix_common.protos.environment_pb2 import PlayRequest
-from tunix_common.rpc import channels, guard, limits, server, weights
+from tunix_common.rpc import channels, limits, server
+from tunix_common.rpc.auth import guard
 from tunix_common.rpc.channels import connect, connect_remote, reconnecting
 from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
+from tunix_common.weights import transfer as weights
 
 MB = 10**6
 

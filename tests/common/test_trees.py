@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunix_common.trees import build_tree
+from tunix_common.prefix_tree import build_tree
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8), max_size=10))

@@ -14,9 +14,16 @@ from hypothesis import strategies as st
 from tests.support.network import bare_config, free_address
 from tunix_common.protos.weights_pb2_grpc import WeightsServiceStub
 from tunix_common.rpc.channels import connect
-from tunix_common.rpc.differences import apply_patches, make_patches
 from tunix_common.rpc.server import Server
-from tunix_common.rpc.weights import BadWeights, Difference, Shelf, describe, fetch, with_difference
+from tunix_common.weights.differences import apply_patches, make_patches
+from tunix_common.weights.transfer import (
+    BadWeights,
+    Difference,
+    Shelf,
+    describe,
+    fetch,
+    with_difference,
+)
 
 # The matrix spans several chunks and several patches.
 SHAPES = {"matrix": (1100, 1000), "vector": (7,)}

@@ -17,7 +17,7 @@ from tests.support.tiny import write_model, write_tokenizer
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors
-from tunix_common.trees import build_tree
+from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_trainer.attention.backends import plain_attention

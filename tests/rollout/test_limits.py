@@ -17,8 +17,8 @@ from tunix_broker.protocol.validation import find_fault
 from tunix_common.agents import ModelAgent
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
+from tunix_common.rpc.auth.secrets import own_credentials
 from tunix_common.rpc.channels import connect
-from tunix_common.rpc.secrets import own_credentials
 from tunix_environment.instance import Player
 from tunix_rollout import agent_loop as episode
 from tunix_rollout.service import _hosts

@@ -24,7 +24,7 @@ from tunix_common.rpc.arrays import pack_ints
 from tunix_common.rpc.channels import connect, is_outage
 from tunix_common.rpc.server import LIVENESS
 from tunix_common.rpc.streams import Stream
-from tunix_common.rpc.weights import Shelf
+from tunix_common.weights.transfer import Shelf
 from tunix_sampler.engines.base import EngineDead
 from tunix_sampler.weights.peers import Peers
 from tunix_trainer.weights import sources

@@ -6,8 +6,8 @@ import contextlib
 import numpy as np
 
 from tests.support.network import free_address
-from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import tensor_shapes
 from tunix_common.rpc.server import Server
 from tunix_sampler.engines.base import Chunk

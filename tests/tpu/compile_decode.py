@@ -13,8 +13,8 @@ import numpy as np
 from tunix_common.config import load_run_file
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import sampler_placement
-from tunix_common.slices import find_slice
-from tunix_common.trees import build_tree
+from tunix_common.models.slices import find_slice
+from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.embedded.attention import make_tiles
 from tunix_sampler.engines.embedded.programs import Programs
 from tunix_trainer.planning.absent_devices import absent_devices

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from tunix_common.trees import build_tree
+from tunix_common.prefix_tree import build_tree
 from tunix_trainer.attention.kernel import tree_attention
 from tunix_trainer.attention.tiles import tiled_attention
 

@@ -21,8 +21,8 @@ from tests.support.steps import (
     step_config,
 )
 from tests.support.tiny import write_model
-from tunix_common.adapters import Merged
 from tunix_common.config.lora import LoraConfig
+from tunix_common.models.adapters import Merged
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Linear, bind
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack

@@ -7,7 +7,7 @@ from tests.support.sizes import write_config
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.mesh import MeshShape
-from tunix_common.slices import find_slice
+from tunix_common.models.slices import find_slice
 from tunix_trainer.planning.plan import Plan, advise
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.network import until
 from tests.support.workloads import EXAMPLES, serving
 from tunix_common.errors import InputError
-from tunix_common.loading import load_object
+from tunix_common.user_code.loading import load_object
 from tunix_common.workloads import McpEnvironment
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from tests.support.workloads import EXAMPLES
 from tunix_common import workloads
 from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
-from tunix_common.loading import load_object
+from tunix_common.user_code.loading import load_object
 from tunix_common.workloads.checks import trial_instance
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunix_common.agents.records import Action, Step, Trajectory
-from tunix_common.plain import to_json, to_text
+from tunix_common.user_code.conversion import to_json, to_text
 
 _PROMPT_KEYS = ("prompts", "question", "prompt")
 

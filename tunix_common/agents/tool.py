@@ -8,8 +8,8 @@ from typing import Any
 from tunix_common.agents.base import ConversationAgentBase, record_reply
 from tunix_common.agents.parsers import FORMATS, Call, split_thought
 from tunix_common.agents.records import Action
-from tunix_common.plain import to_json, to_text
 from tunix_common.tools.toolbox import Toolbox
+from tunix_common.user_code.conversion import to_json, to_text
 
 
 class ToolAgent(ConversationAgentBase):

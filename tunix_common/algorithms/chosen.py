@@ -10,7 +10,7 @@ import numpy as np
 
 from tunix_common.config.train import TrainConfig
 from tunix_common.errors import InputError
-from tunix_common.loading import load_object
+from tunix_common.user_code.loading import load_object
 
 _MODULES = {
     "advantage": "advantages",

@@ -14,7 +14,7 @@ from pydantic import (
 from tunix_common.config.base import Addresses, Reference, Section, resolve
 from tunix_common.config.credentials import Credentials
 from tunix_common.config.tasks import TaskSource
-from tunix_common.loading import map_references
+from tunix_common.user_code.loading import map_references
 
 
 def _with_absolute_references(args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import yaml
 
-from tunix_common.decoding import CURLY_QUOTES, find_encoding
 from tunix_common.errors import InputError
+from tunix_common.text_encoding import CURLY_QUOTES, find_encoding
 
 _WHOLE = r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)"
 _TYPES = {

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tunix_common.calls import wait
+from tunix_common.user_code.calls import wait
 
 
 @dataclass

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from tunix_common.agents import Action
-from tunix_common.calls import wait
 from tunix_common.environments.base import BaseTaskEnv, EnvStepResult, score
 from tunix_common.errors import InputError
-from tunix_common.plain import to_text
 from tunix_common.tools.toolbox import Toolbox, read_arguments
+from tunix_common.user_code.calls import wait
+from tunix_common.user_code.conversion import to_text
 
 
 class ToolEnvironment(BaseTaskEnv):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunix_common.errors import InputError
-from tunix_common.hub import read_config
+from tunix_common.models.hub import read_config
 from tunix_common.models.rotary import Rotary, read_rotary
 
 Keys = dict[str, Any]

@@ -4,7 +4,7 @@ from typing import Any
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.hub import model_folder, read_config
+from tunix_common.models.hub import model_folder, read_config
 
 
 def check_context(config: RunConfig) -> None:

@@ -15,9 +15,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tunix_common.errors import InputError
-from tunix_common.hub import weight_files
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
+from tunix_common.models.hub import weight_files
 
 LAYERS = "layers."
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -14,9 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tunix_common.config import Credentials, RunConfig
 from tunix_common.errors import InputError, first_cause
+from tunix_common.rpc.auth.refusals import Refusals, explain_handshake, is_refusal
+from tunix_common.rpc.auth.secrets import Certificates, Tokens, own_credentials, watch_certificates
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, OverLimit
-from tunix_common.rpc.refusals import Refusals, explain_handshake, is_refusal
-from tunix_common.rpc.secrets import Certificates, Tokens, own_credentials, watch_certificates
 
 KEEPALIVE_SECONDS = 10
 _ANSWER_SECONDS = 20

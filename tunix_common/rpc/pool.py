@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tunix_common.rpc.auth.refusals import Refusals, is_refusal
 from tunix_common.rpc.channels import OWN_CURE, is_outage
-from tunix_common.rpc.refusals import Refusals, is_refusal
 
 REFRESH_SECONDS = 3.0
 _RETRY_SECONDS = 0.25

@@ -18,10 +18,10 @@ from grpc_reflection.v1alpha import reflection
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
+from tunix_common.rpc.auth.guard import Guard, check_exposure, server_credentials
+from tunix_common.rpc.auth.secrets import Tokens, own_credentials
 from tunix_common.rpc.channels import KEEPALIVE_SECONDS, MESSAGE_OPTIONS, ping_options
-from tunix_common.rpc.guard import Guard, check_exposure, server_credentials
 from tunix_common.rpc.limits import MAX_OPEN_CALLS
-from tunix_common.rpc.secrets import Tokens, own_credentials
 
 LIVENESS = "liveness"
 

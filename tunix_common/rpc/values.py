@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tunix_common.plain import to_json, to_text
 from tunix_common.protos.environment_pb2 import Outcome, Step, ToolCall, ToolCalls
 from tunix_common.rpc.limits import parse_json
+from tunix_common.user_code.conversion import to_json, to_text
 
 MAX_REWARD = 1e12
 """Of one answer, in either direction, so that sums and squares of rewards stay finite."""

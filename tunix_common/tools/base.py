@@ -5,8 +5,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from tunix_common.calls import call
-from tunix_common.plain import to_text
+from tunix_common.user_code.calls import call
+from tunix_common.user_code.conversion import to_text
 
 
 @dataclass

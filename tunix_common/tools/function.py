@@ -12,9 +12,9 @@ import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from tunix_common.calls import call
 from tunix_common.errors import InputError
 from tunix_common.tools.base import BaseTool, ToolOutput
+from tunix_common.user_code.calls import call
 
 
 @dataclass(frozen=True)

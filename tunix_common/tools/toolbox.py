@@ -6,10 +6,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tunix_common.calls import settle, timed
 from tunix_common.errors import InputError
 from tunix_common.tools.base import BaseTool, ToolOutput
 from tunix_common.tools.function import FunctionTool
+from tunix_common.user_code.calls import settle, timed
 
 
 class Toolbox:

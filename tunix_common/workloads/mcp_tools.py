@@ -9,8 +9,8 @@ from typing import Any
 
 from tunix_common.environments import ToolEnvironment
 from tunix_common.errors import InputError, first_cause
-from tunix_common.plain import to_text
 from tunix_common.tools import BaseTool, ToolOutput
+from tunix_common.user_code.conversion import to_text
 from tunix_common.workloads.checks import require, trial_instance
 
 _CONNECT_SECONDS = 120

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunix_broker.tasks import Tasks, open_tasks
 from tunix_common.config import EnvironmentConfig, RunConfig
-from tunix_common.hub import model_folder, read_config
+from tunix_common.models.hub import model_folder, read_config
 
 
 @dataclass(frozen=True)

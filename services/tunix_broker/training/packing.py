@@ -14,11 +14,11 @@ from functools import cached_property
 import numpy as np
 
 from tunix_common.episodes import NOT_SAMPLED
+from tunix_common.prefix_tree import build_tree, shared_prefix
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_floats, unpack_ints
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES
-from tunix_common.trees import build_tree, shared_prefix
 
 Key = tuple[int, int, int]
 """Names a segment: its group, its episode's index, and its place in the episode."""

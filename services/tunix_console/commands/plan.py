@@ -25,10 +25,10 @@ def plan(
     The exit status is 1 if it does not.
     """
     from tunix_common.config import load_run_file
-    from tunix_common.hub import model_folder
     from tunix_common.models.config import read_model_config
+    from tunix_common.models.hub import model_folder
     from tunix_common.models.mesh import trainer_mesh
-    from tunix_common.slices import find_slice
+    from tunix_common.models.slices import find_slice
 
     config, chosen = load_run_file(run_file, overrides or []), find_slice(tpu)
     model = read_model_config(model_folder(config.model))

@@ -47,6 +47,6 @@ def serve(
     tied: Annotated[bool, typer.Option("--tied", hidden=True)] = False,
 ) -> None:
     """Run one service."""
-    from tunix_console.serving import run_service
+    from tunix_common.runtime.serving import run_service
 
     run_service(service, run_file, overrides or [], listen, name, host_index, probes, tied)

@@ -15,8 +15,8 @@ from tunix_broker.training.feed import Feed
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, differences, recipe
 from tunix_common.errors import InputError
-from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints, read_params

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tunix_common.config.deploy import OnTpu
 from tunix_common.errors import InputError
-from tunix_common.slices import CHIPS, Slice
+from tunix_common.models.slices import CHIPS, Slice
 
 # For each chip: its accelerator label, its name in Pathways, and the most chips in one VM.
 _GKE = {

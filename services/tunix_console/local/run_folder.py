@@ -16,7 +16,7 @@ import xxhash
 from tunix_broker.store.run_store import LOG_FILE, RunLog
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.loading import map_references
+from tunix_common.user_code.loading import map_references
 
 SOURCES_FILE = "sources.json"
 _OURS = re.compile(r"(__main__|__mp_main__|tunix_(common|console|broker|rollout|environment))\b")

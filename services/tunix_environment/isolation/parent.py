@@ -11,8 +11,8 @@ import sys
 import psutil
 import yaml
 
-from tunix_common import calls
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
+from tunix_common.user_code import calls
 from tunix_environment.instance import Hosted
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import Described

@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Mapping
 
 import numpy as np
 
-from tunix_common.adapters import Merged, adapter_shapes
 from tunix_common.config.lora import LoraConfig
-from tunix_common.hub import model_folder
+from tunix_common.models.adapters import Merged, adapter_shapes
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.engines.base import Chunk, Engine, Request
 

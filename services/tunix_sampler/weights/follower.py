@@ -19,8 +19,8 @@ from tunix_common.protos.weights_pb2 import Probe, SubscribeRequest, SubscribeRe
 from tunix_common.protos.weights_pb2_grpc import VersionsServiceStub, WeightsServiceStub
 from tunix_common.rpc.channels import connect, reconnecting
 from tunix_common.rpc.streams import Stream
-from tunix_common.rpc.weights import BadWeights, Shelf, Weights, fetch
 from tunix_common.telemetry import recorder
+from tunix_common.weights.transfer import BadWeights, Shelf, Weights, fetch
 from tunix_sampler.engines.base import Engine
 from tunix_sampler.weights.join_check import TOLERANCES, check_engine
 from tunix_sampler.weights.peers import Peers

@@ -1,6 +1,6 @@
 """The decoder with a LoRA adapter, for the trainer.
 
-It multiplies by the merged matrix, rounded as `tunix_common.adapters` rounds it for the samplers.
+It multiplies by the merged matrix, rounded as `tunix_common.models.adapters` rounds it for the samplers.
 Adding the adapter's output instead would show the trainer updates that bfloat16 hides from them, and
 the loss would clip ratios that no staleness had caused.
 """

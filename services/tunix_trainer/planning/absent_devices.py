@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from tunix_common.errors import InputError
-from tunix_common.slices import Slice
+from tunix_common.models.slices import Slice
 
 # Without these, libtpu asks the cloud's metadata server which machine it is on.
 _NO_QUESTIONS = {

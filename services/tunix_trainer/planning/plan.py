@@ -14,7 +14,7 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.mesh import MeshShape, most_tensor
 from tunix_common.models.placement import trainer_placement
-from tunix_common.slices import Slice
+from tunix_common.models.slices import Slice
 from tunix_trainer.learning.programs import Programs
 from tunix_trainer.planning.absent_devices import absent_devices
 

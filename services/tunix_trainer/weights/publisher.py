@@ -10,16 +10,16 @@ import grpc
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.hub import model_folder
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import unstack
 from tunix_common.protos import weights_pb2, weights_pb2_grpc
 from tunix_common.protos.weights_pb2 import Probe, SubscribeRequest, SubscribeResponse
 from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.rpc.server import Server
-from tunix_common.rpc.weights import Shelf, Weights, describe, with_difference
 from tunix_common.telemetry import recorder
+from tunix_common.weights.transfer import Shelf, Weights, describe, with_difference
 from tunix_trainer.weights.probe import LENGTHS, probe_tokens
 from tunix_trainer.weights.sources import Member, Sources
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunix_common.errors import InputError
-from tunix_common.plain import to_text
+from tunix_common.user_code.conversion import to_text
 from tunix_common.workloads.checks import require
 from tunix_common.workloads.games.base import Game
 

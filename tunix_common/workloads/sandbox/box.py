@@ -9,7 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from tunix_common import calls
+from tunix_common.user_code import calls
 from tunix_common.workloads.sandbox.pool import pool_for
 from tunix_common.workloads.sandbox.runtime import Gone
 from tunix_common.workloads.sandbox.settings import Settings

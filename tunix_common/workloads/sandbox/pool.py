@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import Future, wait
 
-from tunix_common import calls
+from tunix_common.user_code import calls
 from tunix_common.workloads.sandbox.on_docker import Docker
 from tunix_common.workloads.sandbox.on_kubernetes import Kubernetes
 from tunix_common.workloads.sandbox.runtime import MAX_IDLE_SECONDS, Runtime

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from tunix_common import calls
+from tunix_common.user_code import calls
 from tunix_common.workloads.sandbox.box import Ran
 
 

@@ -10,8 +10,8 @@ from tunix_broker.tasks.readers.arrow import read_parquet
 from tunix_broker.tasks.readers.csv import read_table
 from tunix_broker.tasks.readers.json import read_json, read_json_lines
 from tunix_broker.tasks.readers.rows import Reading, Rows
-from tunix_common.decoding import WESTERN, find_encoding
 from tunix_common.errors import InputError
+from tunix_common.text_encoding import WESTERN, find_encoding
 
 _TEXT_READERS = {
     ".jsonl": read_json_lines,

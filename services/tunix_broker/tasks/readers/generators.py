@@ -10,7 +10,7 @@ import numpy as np
 
 from tunix_broker.tasks.readers.rows import Reading, Rows
 from tunix_common.errors import InputError
-from tunix_common.loading import load_object
+from tunix_common.user_code.loading import load_object
 
 MAX_TASKS = 2_000_000
 """Without a `limit`, a generator that yields more is taken to be endless."""

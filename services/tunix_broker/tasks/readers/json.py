@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, TextIO
 
 from tunix_broker.tasks.readers.rows import Reading, Rows
-from tunix_common.decoding import CURLY_QUOTES
+from tunix_common.text_encoding import CURLY_QUOTES
 
 # Files that were joined have a byte-order mark in the middle, and DOS ends one with Ctrl-Z.
 _BLANK = " \t\n\xa0\ufeff\x1a"

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from tunix_common.models.decoder import soft_cap
-from tunix_common.trees import Tree
+from tunix_common.prefix_tree import Tree
 
 _ROUND = 32
 """How many queries attend at once."""

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.hub import model_folder
-from tunix_common.memory import release_freed_memory
 from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.models.placement import sampler_placement
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
+from tunix_common.runtime.memory import release_freed_memory
 from tunix_sampler.engines.base import Chunk, Request
 from tunix_sampler.engines.embedded.runner import DeviceWeights, Runner
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence

@@ -11,7 +11,7 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
 from tunix_common.models.placement import Placement
 from tunix_common.models.tensors import LAYERS, tensor_names
-from tunix_common.trees import build_tree
+from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.embedded.attention import NARROW, WIDE, make_tiles
 from tunix_sampler.engines.embedded.programs import Programs
 from tunix_sampler.engines.embedded.scheduler import Plan

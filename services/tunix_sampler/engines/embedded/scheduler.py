@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tunix_common.trees import Tree, build_tree
+from tunix_common.prefix_tree import Tree, build_tree
 from tunix_sampler.engines.base import Chunk, Request
 from tunix_sampler.engines.embedded.cache import ROOT, PrefixCache
 

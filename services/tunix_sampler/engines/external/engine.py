@@ -18,10 +18,10 @@ import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
-from tunix_common.rpc.weights import BadWeights
+from tunix_common.weights.transfer import BadWeights
 from tunix_sampler.engines.base import Chunk, Request
 from tunix_sampler.engines.external.layout import Layout, Parameter
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.hub import model_folder
 from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.arrays import list_parameters, replace_leaves
 from tunix_sampler.engines.external.engine import Sampled

@@ -14,7 +14,7 @@ import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.hub import model_folder
+from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.engine import Sampled
 from tunix_sampler.engines.external.layout import Layout, Parameter

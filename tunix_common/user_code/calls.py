@@ -15,7 +15,7 @@ from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from tunix_common.threads import Threads
+from tunix_common.user_code.threads import Threads
 
 Work = Literal["tool", "reward"]
 

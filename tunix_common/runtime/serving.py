@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tunix_common.config import RunConfig, load_run_file
-from tunix_common.disk import is_disk_full
 from tunix_common.errors import (
     EXIT_BAD_INPUT,
     EXIT_INTERRUPTED,
@@ -24,8 +23,9 @@ from tunix_common.errors import (
     first_cause,
 )
 from tunix_common.rpc.server import Server
+from tunix_common.runtime.disk import is_disk_full
+from tunix_common.runtime.observing import observed
 from tunix_common.telemetry.logs import configure_logs
-from tunix_console.observing import observed
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
 

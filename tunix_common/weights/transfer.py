@@ -19,9 +19,14 @@ import xxhash
 
 from tunix_common.protos import weights_pb2, weights_pb2_grpc
 from tunix_common.protos.weights_pb2 import FetchRequest, FetchResponse, Manifest, Tensor
-from tunix_common.rpc.differences import apply_patches, count_patches, make_patches, share_changed
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
+from tunix_common.weights.differences import (
+    apply_patches,
+    count_patches,
+    make_patches,
+    share_changed,
+)
 
 _SERVICE = weights_pb2.DESCRIPTOR.services_by_name["WeightsService"].full_name
 _CHUNK_BYTES = 2**20

@@ -14,7 +14,7 @@ import grpc
 
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
-from tunix_common.rpc.secrets import client_context
+from tunix_common.rpc.auth.secrets import client_context
 
 PATIENCE_SECONDS = 10.0
 """How long refusals may go on. Two sides never get a new token or certificate in the same instant."""

@@ -16,8 +16,8 @@ from grpc_health.v1 import health
 from tunix_common.config import RunConfig
 from tunix_common.config.credentials import Credentials, TlsConfig
 from tunix_common.errors import InputError
+from tunix_common.rpc.auth.secrets import Tokens, watch_certificates
 from tunix_common.rpc.limits import MAX_OPEN_CALLS
-from tunix_common.rpc.secrets import Tokens, watch_certificates
 
 OPEN_METHOD = f"/{health.SERVICE_NAME}/Check"
 

@@ -1,0 +1,1 @@
+"""Tokens and TLS: who may call a service, and how a client learns that it was refused."""

@@ -1,0 +1,1 @@
+"""Loads and calls the classes and functions that users write, and converts what they return."""

@@ -1,0 +1,1 @@
+"""How weights travel between the trainer and the samplers."""
