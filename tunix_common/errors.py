@@ -1,5 +1,7 @@
 """The kinds of failure that are shown to the user without a traceback."""
 
+import re
+
 EXIT_BAD_INPUT = 2
 """A process's exit status after an InputError. Starting it again cannot help."""
 EXIT_REMOVED = 3
@@ -25,3 +27,15 @@ def first_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+_FULL = re.compile(
+    "No space left on device|Dis[ck] quota exceeded|File too large|database or disk is full"
+)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Each library that writes for us reports a full disk in its own way."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_disk_full, error.exceptions))
+    return error is not None and (bool(_FULL.search(str(error))) or is_disk_full(error.__cause__))

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from tunix_broker.metrics.steps import step_metrics
 from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.protocol.refusals import Refused, Superseded
-from tunix_broker.scheduling.admission import Admission
-from tunix_broker.scheduling.depth import AutoDepth
+from tunix_broker.scheduling.admission import Admission, AutoDepth
 from tunix_broker.scheduling.dispatcher import Collection
 from tunix_broker.scheduling.outages import Outages
 from tunix_broker.store.run_store import RunLog

@@ -7,8 +7,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunix_broker.scheduling.admission import Admission
-from tunix_broker.scheduling.depth import AutoDepth
+from tunix_broker.scheduling.admission import Admission, AutoDepth
 
 
 def play(admission, tasks, failure_rate, draw):

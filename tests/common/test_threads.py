@@ -3,7 +3,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import pytest
 
-from tunix_common.user_code.threads import Threads
+from tunix_common.user_code.calls import Threads
 
 
 def test_threads_do_not_grow_with_the_number_of_calls():

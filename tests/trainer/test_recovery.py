@@ -14,13 +14,13 @@ from tests.support import peers
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
 from tunix_broker.service import Broker
+from tunix_common.errors import is_disk_full
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import broker_pb2, broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import Checkpoint, Retain
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
-from tunix_common.runtime.disk import is_disk_full
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import Loop

@@ -21,9 +21,9 @@ from tunix_common.errors import (
     Interrupted,
     Mismatch,
     first_cause,
+    is_disk_full,
 )
 from tunix_common.rpc.server import Server
-from tunix_common.runtime.disk import is_disk_full
 from tunix_common.runtime.observing import observed
 from tunix_common.telemetry.logs import configure_logs
 

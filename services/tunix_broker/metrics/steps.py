@@ -1,9 +1,18 @@
-"""Computes a step's basic figures from the log. `monitoring` adds the others."""
+"""Describes a step's episodes: those that it trained on, and those that ended while it ran.
 
+The two differ when training is asynchronous. If the trained ones stay shorter or quicker than the
+generated ones, the policy is learning from a biased sample.
+"""
+
+import json
+import sqlite3
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
+
+import numpy as np
 
 from tunix_broker.store.run_store import RunLog
 
@@ -41,3 +50,74 @@ def step_metrics(
         **{name: value for name, value in sorted(trainer.items()) if name not in own},
         **{name: int(trainer.get(name, 0)) for name in ("compiles", "skipped_updates")},
     }
+
+
+Rows = Sequence[sqlite3.Row]
+
+
+def generated_since(log: RunLog, since: float) -> list[sqlite3.Row]:
+    """The training episodes, of any status, that were stored after this time."""
+    before = log.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
+    query = """SELECT status, reward, turns, tokens, sampled, seconds, counts, environment, state,
+                      episodes.id = (SELECT max(id) FROM episodes AS e WHERE e.group_id = groups.id)
+                          AS is_last
+               FROM episodes CROSS JOIN groups ON group_id = groups.id
+               WHERE episodes.id > ? AND evaluation IS NULL"""
+    return log.rows(query, before or 0)
+
+
+def episode_figures(trained: Rows, generated: Rows) -> dict[str, Any]:
+    parts: Counter[str] = Counter()
+    for row in trained:
+        parts.update(json.loads(row["reward_parts"]))
+    counts: Counter[str] = Counter()
+    for row in generated:
+        counts.update(json.loads(row["counts"]))
+    endings = Counter(row["state"] for row in generated if row["is_last"])
+    return {
+        "failed_groups": endings["failed"],
+        "filtered_groups": endings["filtered"],
+        "statuses": dict(Counter(row["status"] for row in generated)),
+        "latency": _percentiles([row["seconds"] for row in generated]),
+        "trained": _sizes(trained),
+        "generated": _sizes(generated),
+        "reward_parts": {name: total / len(trained) for name, total in sorted(parts.items())},
+        "counts": dict(sorted(counts.items())),
+    }
+
+
+def environment_figures(name: str, step: int, trained: Rows, generated: Rows) -> dict[str, Any]:
+    trained = [row for row in trained if row["environment"] == name]
+    generated = [row for row in generated if row["environment"] == name]
+    rewards = [row["reward"] for row in trained]
+    sampled = [row for row in trained if row["sampled"]]
+    versions, tokens = [row["mean_version"] for row in sampled], [row["sampled"] for row in sampled]
+    return {
+        "groups": len({row["group_id"] for row in trained}),
+        "groups_with_spread": len({row["group_id"] for row in trained if row["advantage"]}),
+        "reward": fmean(rewards) if rewards else None,
+        "reward_std": pstdev(rewards) if rewards else None,
+        "staleness_max": max((step - 1 - row["oldest_version"] for row in sampled), default=None),
+        "staleness_mean": step - 1 - fmean(versions, tokens) if sampled else None,
+        **episode_figures(trained, generated),
+    }
+
+
+def _sizes(rows: Rows) -> dict[str, float | None]:
+    def mean(column: str) -> float | None:
+        values = [row[column] for row in rows if row[column] is not None]
+        return round(fmean(values), 4) if values else None
+
+    return {
+        "episodes": len(rows),
+        "reward": mean("reward"),
+        "turns": mean("turns"),
+        "tokens": mean("tokens"),
+        "sampled_tokens": mean("sampled"),
+        "seconds": mean("seconds"),
+    }
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float | None]:
+    values = np.percentile(seconds, [50, 95, 99]).round(4).tolist() if seconds else [None] * 3
+    return dict(zip(("p50", "p95", "p99"), values, strict=True))

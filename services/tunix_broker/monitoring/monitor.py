@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.metrics.figures import environment_figures, episode_figures, generated_since
+from tunix_broker.metrics.steps import environment_figures, episode_figures, generated_since
 from tunix_broker.monitoring.critical_path import awaited_path, published_at
 from tunix_broker.monitoring.intervals import Stretch, clip, explain, gaps, seconds_by_cause
 from tunix_broker.monitoring.replicas import Replica

@@ -7,9 +7,8 @@ from collections import Counter
 from tunix_broker.protocol.validation import find_fault
 from tunix_broker.scheduling.admission import Admission
 from tunix_broker.scheduling.evaluations import Evaluations
-from tunix_broker.scheduling.filtering import FilteredGroups
 from tunix_broker.scheduling.leases import Leases
-from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups
+from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
 from tunix_broker.store.records import Group
 from tunix_broker.store.run_store import RunLog
 from tunix_broker.tasks import Mix

@@ -1,15 +1,15 @@
-"""Notices when nothing works in an environment, so that a run cannot try its tasks for ever.
+"""Notices a run that can make no progress, so that it does not try new tasks for ever.
 
-Groups are taken in the order of their starts. The order of their ends would mislead: a bad task
-fails before its neighbours have had a turn, and those that hang all time out together.
+There are two such cases: every group of an environment fails, or the filter refuses every group.
 """
 
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tunix_broker.store.records import Group
+from tunix_common.config import RunConfig
 
 MAX_FAILED_GROUPS = 16
 """An environment whose groups fail this often in a row stops the run."""
@@ -19,6 +19,12 @@ _Series = tuple[str, int | None]
 
 
 class FailedGroups:
+    """Finds the longest run of failed groups in each environment.
+
+    Groups are taken in the order of their starts. The order of their ends would mislead: a bad task
+    fails before its neighbours have had a turn, and those that hang all time out together.
+    """
+
     def __init__(self) -> None:
         self._last_good: dict[_Series, float] = {}
         # The causes of each group that started after the last good one, and has failed.
@@ -55,3 +61,38 @@ class FailedGroups:
 
 def _series(group: Group) -> _Series:
     return group.environment, group.evaluation
+
+
+class FilteredGroups:
+    """The groups that were filtered out since the last one that was kept."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._filter = config.train.filter
+        self._patience = config.train.filter_patience or max(
+            16 * config.pipeline.groups_per_step, 64
+        )
+        self._causes: Counter[str] = Counter()
+
+    def add(self, environment: str, rewards: Sequence[float]) -> None:
+        equal = min(rewards) == max(rewards)
+        cause = f"every reward is {rewards[0]:g}" if equal else "the rewards differ"
+        self._causes[f"{environment}: {cause}"] += 1
+
+    def clear(self) -> None:
+        self._causes.clear()
+
+    @property
+    def too_many(self) -> bool:
+        return self._causes.total() >= self._patience
+
+    def explain(self, published: int) -> str | None:
+        """Says why a run that has nothing left to train fell short, if the filter is why."""
+        if not (self.too_many or (self._causes and published == 0)):
+            return None
+        lines = "".join(f"\n  {count} x {cause}" for cause, count in self._causes.most_common(5))
+        saved = f"The checkpoint of step {published} is saved. " if published else ""
+        return (
+            f"The last {self._causes.total()} groups were all filtered out by `{self._filter}`:"
+            f"{lines}\n{saved}Are the tasks too easy or too hard for the model? "
+            "To try for longer, raise train.filter_patience."
+        )

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,7 +18,6 @@ from pathlib import Path
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
-from tunix_console.local.ports import reserve_addresses
 
 _STOP_SECONDS = 3
 _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)
@@ -171,3 +171,23 @@ def service_environment() -> dict[str, str]:
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     }
     return defaults | dict(os.environ)
+
+
+_reservations: list[socket.socket] = []
+
+
+def reserve_addresses(count: int) -> list[str]:
+    """Chooses loopback ports, and keeps them free while a service starts or restarts."""
+    sockets = [socket.socket() for _ in range(count)]
+    for one in sockets:
+        one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        one.bind(("127.0.0.1", 0))
+    addresses = [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+    # Linux gives a bound port to nobody at random, yet lets a server listen on it. macOS would refuse
+    # the server, but it gives out ports in turn, so one that was just used stays free for long.
+    if sys.platform == "linux":
+        _reservations.extend(sockets)
+    else:
+        for one in sockets:
+            one.close()
+    return addresses

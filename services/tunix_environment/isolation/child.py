@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
-from tunix_common.user_code.threads import fulfil
+from tunix_common.user_code.calls import fulfil
 from tunix_environment.instance import Player, load_hosted
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import describe

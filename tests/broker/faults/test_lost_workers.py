@@ -8,8 +8,8 @@ import pytest
 from tests.support.peers import Broker, Trainer, Worker, train_until
 from tunix_broker.scheduling.dispatcher import MAX_FAILED_GROUPS, MAX_LOST_LEASES
 from tunix_broker.store.episodes import read_episodes
+from tunix_common.errors import is_disk_full
 from tunix_common.protos.broker_pb2 import WatchResponse
-from tunix_common.runtime.disk import is_disk_full
 
 
 def test_a_silent_workers_groups_go_on_elsewhere_and_it_cannot_write(configure):
