@@ -22,8 +22,13 @@ import numpy as np
 
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from tests.support.runs import tunixctl
-from tunix_broker.store.run_store import RunLog
-from tunix_broker.training.packing import Segment, build_micro_batch, choose_layout, segments_of
+from tunix_broker.store.run_store import RunStore
+from tunix_broker.training.packing import (
+    TrainingSegment,
+    build_micro_batch,
+    choose_layout,
+    segments_of,
+)
 from tunix_common.algorithms.chosen import Grading
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.models.config import read_model_config
@@ -100,17 +105,21 @@ def rates(name: str, flops: int, timings: list[Timing]) -> list[str]:
 
 def step_of(
     config: RunConfig, step: int, *, equal_rewards: bool = False
-) -> tuple[list[Segment], float]:
+) -> tuple[list[TrainingSegment], float]:
     """Its segments and its denominator. A run skips groups with `equal_rewards`."""
     weigh = Grading(config.train).weight
-    with contextlib.closing(RunLog(config.run_dir)) as log:
+    with contextlib.closing(RunStore(config.run_dir)) as store:
         played = [
-            e for g in log.groups_in(step) for e in log.episodes_with_signal(g, kl=equal_rewards)
+            e
+            for g in store.groups_in(step)
+            for e in store.episodes_with_signal(g, kl=equal_rewards)
         ]
-        return [s for e in played for s in segments_of(*e, weigh)], log.denominator(step)
+        return [s for e in played for s in segments_of(*e, weigh)], store.denominator(step)
 
 
-def tree_rows(segments: list[Segment], buckets: list[Bucket]) -> Iterator[tuple[MicroBatch, int]]:
+def tree_rows(
+    segments: list[TrainingSegment], buckets: list[Bucket]
+) -> Iterator[tuple[MicroBatch, int]]:
     """As the broker packs them. With each micro-batch comes its count of real tokens."""
     pending = {segment.key: segment for segment in segments}
     while pending:
@@ -118,9 +127,11 @@ def tree_rows(segments: list[Segment], buckets: list[Bucket]) -> Iterator[tuple[
         yield build_micro_batch(1, layout, {k: pending.pop(k) for row in layout.rows for k in row})
 
 
-def plain_rows(segments: list[Segment], buckets: list[Bucket]) -> Iterator[tuple[MicroBatch, int]]:
+def plain_rows(
+    segments: list[TrainingSegment], buckets: list[Bucket]
+) -> Iterator[tuple[MicroBatch, int]]:
     """End to end, by first fit from the longest, each row in the smallest bucket that holds it."""
-    rows: list[list[Segment]] = []
+    rows: list[list[TrainingSegment]] = []
     for segment in sorted(segments, key=lambda s: -len(s.tokens)):
         room = buckets[-1].length - len(segment.tokens)
         if row := next((r for r in rows if sum(len(s.tokens) for s in r) <= room), None):
@@ -174,7 +185,7 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
         predictions = len(set(unpack_ints(batch.sources)))
         return 3 * model.flops(unpack_ints(batch.positions)[:real], predictions)
 
-    def compare(segments: list[Segment], denominator: float) -> tuple[Trained, Trained]:
+    def compare(segments: list[TrainingSegment], denominator: float) -> tuple[Trained, Trained]:
         plain, tree = (
             train(list(rows(segments, learner.buckets)), denominator)
             for rows in (plain_rows, tree_rows)

@@ -18,7 +18,7 @@ from statistics import fmean
 import psutil
 
 from tests.support.runs import TUNIXCTL
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 
 ROOT = Path(__file__).parent.parent
 _PATIENCE_SECONDS = 1200
@@ -81,9 +81,9 @@ def run_ours(folder: Path, run_file: Path, *overrides: str, stop_after: int | No
     run_dir = folder / "run"
     command = [*TUNIXCTL, "train", run_file, f"run_dir={run_dir}", *overrides]
     steps = _watch(command, folder, run_dir / "metrics.jsonl", stop_after)
-    with contextlib.closing(RunLog(run_dir)) as log:
+    with contextlib.closing(RunStore(run_dir)) as store:
         for line in steps.lines:
-            rows = log.trained_episodes(line["step"])
+            rows = store.trained_episodes(line["step"])
             line["seconds"] = [(row["group_id"], row["idx"], row["seconds"]) for row in rows]
             # By reward, as for Tunix. The run counts by advantage.
             rewards = Counter(group for group, _ in {(r["group_id"], r["reward"]) for r in rows})

@@ -221,7 +221,7 @@ async def measure_pause(config, snapshots):
     from tunix_sampler.engines.base import Request
     from tunix_sampler.engines.embedded.engine import EmbeddedEngine
     from tunix_sampler.engines.embedded.runner import Runner
-    from tunix_sampler.weights.follower import Follower
+    from tunix_sampler.weights.follower import WeightFollower
     from tunix_trainer.weights.publisher import Offer
 
     steps, run = [], Runner.run
@@ -240,7 +240,7 @@ async def measure_pause(config, snapshots):
     config = config.model_copy(update={"sampler": sampler})
     engine, logits = EmbeddedEngine(config), UniformEngine(config).logits
     await engine.start()
-    follower = Follower(config, engine, config.network.samplers[0])
+    follower = WeightFollower(config, engine, config.network.samplers[0])
     follower.joined.set()
 
     async def run_steps(count):

@@ -13,12 +13,12 @@ from tunix_broker.metrics.steps import step_metrics
 from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.protocol.refusals import Refused, Superseded
 from tunix_broker.scheduling.admission import Admission, AutoDepth
-from tunix_broker.scheduling.dispatcher import Collection
+from tunix_broker.scheduling.dispatcher import Dispatcher
 from tunix_broker.scheduling.outages import Outages
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import Inputs
 from tunix_broker.training.feed import Feed
-from tunix_broker.training.fencing import Trainers
+from tunix_broker.training.fencing import Fencing
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import (
     Save,
@@ -46,35 +46,35 @@ class TrainerLink:
 
 
 class Run:
-    def __init__(self, config: RunConfig, log: RunLog, inputs: Inputs) -> None:
+    def __init__(self, config: RunConfig, store: RunStore, inputs: Inputs) -> None:
         self._config = config
-        self._log = log
+        self._store = store
         self.max_tokens = config.rollout.max_episode_tokens
         pipeline = config.pipeline
         depth = min(1, pipeline.max_staleness) if pipeline.depth == "auto" else pipeline.depth
         self._auto = AutoDepth(pipeline.max_staleness, depth) if pipeline.depth == "auto" else None
-        finished = log.groups("finished")
+        finished = store.groups("finished")
         self.admission = Admission(
             size=pipeline.groups_per_step,
             max_staleness=pipeline.max_staleness,
             depth=depth,
             wait_for_stragglers=pipeline.stragglers == "wait",
             last_step=config.train.steps,
-            published=log.published(),
-            open_step=log.open_step(),
-            joined=len(log.groups_in(log.open_step())),
-            due={g.id: g.due for g in log.groups("running") + finished if g.due is not None},
+            published=store.published(),
+            open_step=store.open_step(),
+            joined=len(store.groups_in(store.open_step())),
+            due={g.id: g.due for g in store.groups("running") + finished if g.due is not None},
             finished={group.id for group in finished},
         )
-        self.collection = Collection(config, log, inputs, self.admission)
-        self.monitor = Monitor(config, log)
+        self.dispatcher = Dispatcher(config, store, inputs, self.admission)
+        self.monitor = Monitor(config, store)
         self.outages = Outages(config)
-        self.trainers = Trainers(config, log)
+        self.fencing = Fencing(config, store)
         self.trainer: TrainerLink | None = None
         self.state = WatchResponse.STATE_RUNNING
         self._reason = ""
         if self.admission.open_step == 1:
-            self.collection.evaluations.begin(0)
+            self.dispatcher.evaluations.begin(0)
 
     def connect_trainer(
         self, hello: TrainerHello, send: Callable[[TrainResponse | Refused], None]
@@ -84,7 +84,7 @@ class Run:
                 f"The trainer holds version {hello.version}, but this run has published only "
                 f"{self.admission.published}. Does it belong to another run?"
             )
-        self.trainers.admit(hello)
+        self.fencing.admit(hello)
         if self.trainer:
             self.trainer.send(Superseded(_SUPERSEDED))
         # These steps were applied, but their reports were lost with the last stream or trainer.
@@ -93,9 +93,9 @@ class Run:
             self._publish(reports.get(step, StepApplied(step=step)))
         send(TrainResponse(welcome=Welcome(published=self.admission.published)))
         if hello.saved.step:
-            send(TrainResponse(retain=self.trainers.record(hello.saved)))
+            send(TrainResponse(retain=self.fencing.record(hello.saved)))
         self.trainer = TrainerLink(
-            send, Feed(self._config, self._log, hello.version, hello.buckets)
+            send, Feed(self._config, self._store, hello.version, hello.buckets)
         )
         return self.trainer
 
@@ -103,7 +103,7 @@ class Run:
         if link is not self.trainer:
             raise Superseded(_SUPERSEDED)
         if request.HasField("saved"):
-            link.send(TrainResponse(retain=self.trainers.record(request.saved)))
+            link.send(TrainResponse(retain=self.fencing.record(request.saved)))
             return
         link.unanswered = max(link.unanswered - 1, 0)
         if request.HasField("applied") and request.applied.step < link.feed.step:
@@ -118,31 +118,31 @@ class Run:
         if not step == self.admission.published + 1 < self.admission.open_step:
             return
         reported = {name: value for name, value in applied.metrics.items() if math.isfinite(value)}
-        metrics = step_metrics(self._log, step, reported, self.admission.depth)
-        self._log.publish(step, metrics | self.monitor.step_figures(applied))
+        metrics = step_metrics(self._store, step, reported, self.admission.depth)
+        self._store.publish(step, metrics | self.monitor.step_figures(applied))
         _log.info("published version %d: reward %.3f", step, metrics["reward"])
         self.admission.published = step
-        self.collection.evaluations.published(step)
+        self.dispatcher.evaluations.published(step)
         if self._auto:
             self._auto.published(whole_step_waits=self.admission.open_step > step + 1)
 
     def hear_mismatch(self, reason: str) -> None:
         """A sampler has failed its join check."""
         _log.warning("a sampler has been removed. %s", reason)
-        is_new = not self._log.rows("SELECT 1 FROM episodes LIMIT 1")
+        is_new = not self._store.rows("SELECT 1 FROM episodes LIMIT 1")
         if is_new and self.state == WatchResponse.STATE_RUNNING:
             self._end(WatchResponse.STATE_FAILED, reason)
 
     def pass_time(self, seconds: float) -> None:
         """Accounts for the time since the last call, during which the state was as it is now."""
-        leases = self.collection.leases
+        leases = self.dispatcher.leases
         leases.expire(seconds)
         if self.state == WatchResponse.STATE_RUNNING:
             self.outages.pass_time(seconds, leases, has_trainer=self.trainer is not None)
         if self._auto:
             trainer_waits = self.trainer is not None and not self.trainer.unanswered
             # While the first evaluation holds step 1 open, no depth would help.
-            held = self.admission.held_by_depth and 0 not in self.collection.evaluations.open
+            held = self.admission.held_by_depth and 0 not in self.dispatcher.evaluations.open
             self._auto.observe(seconds, trainer_waits, held, leases.sampler_load)
             self.admission.depth = self._auto.depth
 
@@ -150,45 +150,47 @@ class Run:
         if self.state == WatchResponse.STATE_RUNNING and (reason := self.outages.explain()):
             self._end(WatchResponse.STATE_FAILED, reason)
         if self.state == WatchResponse.STATE_RUNNING:
-            self.collection.skip(self.outages.skipped)
-            self.collection.end_hopeless_groups()
-            self.collection.evaluations.conclude()
+            self.dispatcher.skip(self.outages.skipped)
+            self.dispatcher.end_hopeless_groups()
+            self.dispatcher.evaluations.conclude()
             self._fill_steps()
             self._check_for_end()
         if self.state == WatchResponse.STATE_RUNNING:
-            self.collection.lease_out()
+            self.dispatcher.lease_out()
         if self.trainer:
             self._feed(self.trainer)
 
     @property
     def _is_trained(self) -> bool:
-        return self.admission.is_over(self.collection.tasks_left)
+        return self.admission.is_over(self.dispatcher.tasks_left)
 
     def _fill_steps(self) -> None:
         admission = self.admission
         while admission.last_step is None or admission.open_step <= admission.last_step:
             while (group := admission.join_next()) is not None:
-                self._log.join(group, admission.open_step)
+                self._store.join(group, admission.open_step)
             # The score before training must see version 0 alone.
-            first_evaluation_runs = 0 in self.collection.evaluations.open
-            if first_evaluation_runs or not admission.can_close(self.collection.tasks_left):
+            first_evaluation_runs = 0 in self.dispatcher.evaluations.open
+            if first_evaluation_runs or not admission.can_close(self.dispatcher.tasks_left):
                 return
-            lengths = [row["sampled"] for row in self._log.trained_episodes(admission.open_step)]
-            self._log.close_step(admission.open_step, self.collection.grading.denominator(lengths))
+            lengths = [row["sampled"] for row in self._store.trained_episodes(admission.open_step)]
+            self._store.close_step(
+                admission.open_step, self.dispatcher.grading.denominator(lengths)
+            )
             admission.close()
 
     def _check_for_end(self) -> None:
         published = self.admission.published
-        if reason := self.collection.explain_failures():
+        if reason := self.dispatcher.explain_failures():
             self._end(WatchResponse.STATE_FAILED, reason)
         elif self._is_trained:
-            self.collection.evaluations.begin(published)
-            if self.collection.evaluations.open:
+            self.dispatcher.evaluations.begin(published)
+            if self.dispatcher.evaluations.open:
                 return
-            if published == 0 and (reason := self.collection.explain_failures(at_least=1)):
+            if published == 0 and (reason := self.dispatcher.explain_failures(at_least=1)):
                 self._end(WatchResponse.STATE_FAILED, reason)
-            elif published == (self._log.last_checkpoint() or [0])[0]:
-                if reason := self.collection.filtered.explain(published):
+            elif published == (self._store.last_checkpoint() or [0])[0]:
+                if reason := self.dispatcher.filtered.explain(published):
                     self._end(WatchResponse.STATE_FAILED, reason)
                 else:
                     self._end(WatchResponse.STATE_FINISHED, self._explain_shortfall())
@@ -224,7 +226,7 @@ class Run:
             link.send(message)
 
     def progress(self) -> WatchResponse:
-        evaluated, evaluating = self.collection.evaluations.progress
+        evaluated, evaluating = self.dispatcher.evaluations.progress
         return WatchResponse(
             state=self.state,
             reason=self._reason,

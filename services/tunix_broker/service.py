@@ -10,13 +10,13 @@ from typing import Any
 import filelock
 import grpc
 
-from tunix_broker.monitoring.service import Monitoring
+from tunix_broker.monitoring.service import TelemetryService
 from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
 from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
 from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE, Journal
 from tunix_broker.store.resuming import record_config
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
@@ -31,12 +31,12 @@ Context = grpc.aio.ServicerContext
 
 
 class Broker(broker_pb2_grpc.BrokerServiceServicer):
-    def __init__(self, run: Run, log: RunLog) -> None:
+    def __init__(self, run: Run, store: RunStore) -> None:
         self._run = run
-        self._log = log
+        self._store = store
         self._journals = [
-            Journal(log, "steps", METRICS_FILE),
-            Journal(log, "evaluations", EVALS_FILE),
+            Journal(store, "steps", METRICS_FILE),
+            Journal(store, "evaluations", EVALS_FILE),
         ]
         self._held: list[tuple[asyncio.Queue[Any], Any]] = []
         self._events: list[Callable[[], None]] = []
@@ -60,7 +60,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
                 event()
             self._run.advance()
             committing = time.monotonic()
-            self._log.commit()
+            self._store.commit()
             committed = time.monotonic()
             for journal in self._journals:
                 journal.update()
@@ -121,7 +121,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
     async def ListCheckpoints(
         self, request: broker_pb2.ListCheckpointsRequest, context: Context
     ) -> broker_pb2.ListCheckpointsResponse:
-        return broker_pb2.ListCheckpointsResponse(checkpoints=self._run.trainers.checkpoints)
+        return broker_pb2.ListCheckpointsResponse(checkpoints=self._run.fencing.checkpoints)
 
     async def ReportMismatch(
         self, request: broker_pb2.ReportMismatchRequest, context: Context
@@ -147,11 +147,11 @@ async def serve(config: RunConfig, server: Server) -> None:
         raise InputError(
             f"{config.run_dir} is in use by another run. Stop it, or change run_dir."
         ) from None
-    with contextlib.closing(RunLog(config.run_dir, write=True)) as log:
-        record_config(log, config)
-        run = Run(config, log, inputs)
-        broker = Broker(run, log)
-        monitoring = Monitoring(config, run, server)
+    with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
+        record_config(store, config)
+        run = Run(config, store, inputs)
+        broker = Broker(run, store)
+        monitoring = TelemetryService(config, run, server)
         server.add(
             broker, broker_pb2_grpc.add_BrokerServiceServicer_to_server, broker_pb2.DESCRIPTOR
         )

@@ -44,7 +44,7 @@ _KINDS = {"tool": Timing.KIND_TOOL, "reward": Timing.KIND_REWARD}
 
 
 @dataclass(frozen=True)
-class Hosted:
+class EnvironmentClass:
     """What the episodes of one environment are built from."""
 
     reference: str
@@ -56,12 +56,12 @@ class Hosted:
     tunix_style: bool
 
 
-def load_environment(config: EnvironmentConfig) -> Hosted:
+def load_environment(config: EnvironmentConfig) -> EnvironmentClass:
     assert config.cls is not None
-    return load_hosted(config.cls, config.args, config.task_style == "tunix")
+    return load_class(config.cls, config.args, config.task_style == "tunix")
 
 
-def load_hosted(reference: str, args: dict[str, Any], tunix_style: bool) -> Hosted:
+def load_class(reference: str, args: dict[str, Any], tunix_style: bool) -> EnvironmentClass:
     cls, code = load_object(reference), load_arguments(args)
     if not inspect.isclass(cls):
         raise InputError(f"{reference} is not a class.")
@@ -72,7 +72,7 @@ def load_hosted(reference: str, args: dict[str, Any], tunix_style: bool) -> Host
             raise InputError(f"{cls.__name__} must define {hook}.")
     if cls in (TaskEnvironment, ToolEnvironment):
         _check_built_in(cls, args | code)
-    return Hosted(reference, cls, args, code, tunix_style)
+    return EnvironmentClass(reference, cls, args, code, tunix_style)
 
 
 def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
@@ -90,8 +90,8 @@ def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
     cls({}, **args)
 
 
-class Player:
-    def __init__(self, hosted: Hosted, thread: Executor | None = None) -> None:
+class Instance:
+    def __init__(self, hosted: EnvironmentClass, thread: Executor | None = None) -> None:
         """Plain methods run in `thread`, if one is given."""
         self._hosted = hosted
         # A plain class keeps one thread, since it may hold objects that are tied to theirs.

@@ -16,8 +16,8 @@ from tunix_common.rpc.limits import OverLimit, check_size, parse_json
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
 from tunix_common.user_code import calls
-from tunix_environment.instance import Player, load_environment
-from tunix_environment.isolation.parent import IsolatedPlayer
+from tunix_environment.instance import Instance, load_environment
+from tunix_environment.isolation.parent import IsolatedInstance
 from tunix_environment.outcomes import Described, describe
 
 # A `close` that takes longer goes on, but no longer holds its episode's place.
@@ -31,10 +31,10 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
     def __init__(self, config: EnvironmentConfig, draining: asyncio.Event) -> None:
         self._hosted = load_environment(config)
         self._capacity = config.capacity
-        self._player = IsolatedPlayer if config.isolation == "process" else Player
+        self._instance_type = IsolatedInstance if config.isolation == "process" else Instance
         self._draining = draining
         self._closing: set[asyncio.Task[None]] = set()
-        self._places: set[Player | IsolatedPlayer] = set()
+        self._places: set[Instance | IsolatedInstance] = set()
         recorder.gauge("open_episodes", lambda: self.open_episodes)
 
     @property
@@ -61,8 +61,8 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
         if self._draining.is_set() or self.open_episodes >= self._capacity:
             await context.write(PlayResponse(busy=Busy()))
             return
-        player = self._player(self._hosted)
-        self._places.add(player)
+        instance = self._instance_type(self._hosted)
+        self._places.add(instance)
         try:
             allowed: tuple[str, ...] = ("reset",)
             async for request in requests:
@@ -72,13 +72,13 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
                 if kind == "reset" and not await self._can_start(request.reset, context):
                     await context.write(PlayResponse(busy=Busy()))
                     return
-                await context.write(await _answer(player, request, context))
+                await context.write(await _answer(instance, request, context))
                 if kind == "finish":
                     return
                 allowed = ("step", "finish")
         finally:
             # In a task of its own, since gRPC cancels this one when the client goes.
-            closing = asyncio.create_task(self._close(player))
+            closing = asyncio.create_task(self._close(instance))
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
 
@@ -97,23 +97,23 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
             return await calls.call(functools.partial(hook, *first, args))
         return None
 
-    async def _close(self, player: Player | IsolatedPlayer) -> None:
+    async def _close(self, instance: Instance | IsolatedInstance) -> None:
         loop = asyncio.get_running_loop()
-        giving_up = loop.call_later(_PLACE_HELD_SECONDS, self._places.discard, player)
+        giving_up = loop.call_later(_PLACE_HELD_SECONDS, self._places.discard, instance)
         try:
-            await player.close()
+            await instance.close()
         except Exception:
             _log.exception("the environment failed to close")
         finally:
             giving_up.cancel()
-            self._places.discard(player)
+            self._places.discard(instance)
 
 
 async def _answer(
-    player: Player | IsolatedPlayer, request: PlayRequest, context: grpc.aio.ServicerContext
+    instance: Instance | IsolatedInstance, request: PlayRequest, context: grpc.aio.ServicerContext
 ) -> PlayResponse:
     try:
-        response = await player.answer(request)
+        response = await instance.answer(request)
     except Exception as error:
         _log.error("the environment failed: %s", error, exc_info=not isinstance(error, Described))
         await context.abort(grpc.StatusCode.UNKNOWN, describe(error))

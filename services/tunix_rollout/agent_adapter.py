@@ -55,7 +55,7 @@ def turn_limit(max_turns: int, first: Outcome) -> int:
     return min(max_turns, first.max_steps) if first.max_steps > 0 else max_turns
 
 
-class Dialogue:
+class AgentAdapter:
     def __init__(
         self,
         config: EnvironmentConfig,

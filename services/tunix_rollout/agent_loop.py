@@ -21,9 +21,9 @@ from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 from tunix_common.rpc.pool import Pool
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.agent_adapter import Dialogue, turn_limit
-from tunix_rollout.clients.environment import EnvironmentLink
-from tunix_rollout.clients.sampler import SamplerLink, Samplers
+from tunix_rollout.agent_adapter import AgentAdapter, turn_limit
+from tunix_rollout.clients.environment import EnvironmentClient
+from tunix_rollout.clients.sampler import SamplerClient, Samplers
 from tunix_rollout.tokens.chat import Chat
 from tunix_rollout.tokens.reply_tree import Transcript
 
@@ -43,7 +43,7 @@ class PromptTooLong(Exception):
 
 
 @dataclass(frozen=True)
-class Stage:
+class EpisodeSetup:
     """What the episodes of one environment share."""
 
     config: RunConfig
@@ -54,10 +54,10 @@ class Stage:
     samplers: Samplers
 
 
-async def run_episode(stage: Stage, lease: Lease, index: int, timeline: Timeline) -> Episode:
+async def run_episode(setup: EpisodeSetup, lease: Lease, index: int, timeline: Timeline) -> Episode:
     """Plays the episode, again after a failure while it has retries left that could help."""
-    for attempts in range(1, stage.config.rollout.retries + 2):
-        attempt = _Attempt(stage, lease, index, attempts, timeline)
+    for attempts in range(1, setup.config.rollout.retries + 2):
+        attempt = _Attempt(setup, lease, index, attempts, timeline)
         episode = await attempt.run()
         if episode.status in GRADED or attempt.is_hopeless:
             break
@@ -84,25 +84,25 @@ def _within_limits(episode: Episode) -> Episode:
 
 class _Attempt:
     def __init__(
-        self, stage: Stage, lease: Lease, index: int, attempts: int, timeline: Timeline
+        self, setup: EpisodeSetup, lease: Lease, index: int, attempts: int, timeline: Timeline
     ) -> None:
-        config = stage.config
-        self._stage = stage
+        config = setup.config
+        self._setup = setup
         self._lease = lease
-        self._limits = config.rollout_of(stage.environment)
+        self._limits = config.rollout_of(setup.environment)
         self._episode = Episode(group=lease.hold.group, index=index, attempts=attempts)
-        self._transcript = Transcript(stage.chat, self._limits.max_episode_tokens)
-        self._environment = EnvironmentLink(stage.hosts, timeline, self._limits.episode_timeout)
+        self._transcript = Transcript(setup.chat, self._limits.max_episode_tokens)
+        self._environment = EnvironmentClient(setup.hosts, timeline, self._limits.episode_timeout)
         temperature = config.eval.temperature if lease.evaluation else None
-        self._sampler = SamplerLink(
-            stage.samplers,
+        self._sampler = SamplerClient(
+            setup.samplers,
             timeline,
             group=lease.hold.group,
             min_version=lease.version,
             temperature=config.rollout.temperature if temperature is None else temperature,
             seeds=np.random.default_rng([config.seed, lease.seed, index, attempts]),
         )
-        self._dialogue: Dialogue | None = None
+        self._dialogue: AgentAdapter | None = None
         self._reward = 0.0
         self._parts: dict[str, float] = defaultdict(float)
         self.is_hopeless = False
@@ -152,8 +152,8 @@ class _Attempt:
             dialogue.observe(outcome, last=self._episode.turns == max_turns)
         return Finish.REASON_COMPLETED if outcome.terminated else Finish.REASON_TRUNCATED
 
-    async def _begin(self) -> tuple[Dialogue, Outcome]:
-        stage, lease = self._stage, self._lease
+    async def _begin(self) -> tuple[AgentAdapter, Outcome]:
+        setup, lease = self._setup, self._lease
         outcome = await self._environment.reset(
             Reset(
                 environment=lease.environment,
@@ -163,8 +163,8 @@ class _Attempt:
                 seed=lease.seed,
             )
         )
-        self._dialogue = Dialogue(
-            stage.environment, stage.make_agent, lease.task_json, outcome, stage.chat.takes_tools
+        self._dialogue = AgentAdapter(
+            setup.environment, setup.make_agent, lease.task_json, outcome, setup.chat.takes_tools
         )
         return self._dialogue, outcome
 
@@ -173,12 +173,12 @@ class _Attempt:
         for name, part in answer.reward_parts.items():
             self._parts[name] += part
 
-    async def _show_messages(self, dialogue: Dialogue) -> bool:
+    async def _show_messages(self, dialogue: AgentAdapter) -> bool:
         """Extends the transcript to the next reply. Returns False if there is no room for one."""
         messages = dialogue.messages()
         sizes = [len(message["content"]) for message in messages]
         # Tokenizing takes a hundred times the text's memory, so what cannot fit is not tried.
-        if sum(sizes) > self._limits.max_episode_tokens * self._stage.chat.longest_token:
+        if sum(sizes) > self._limits.max_episode_tokens * self._setup.chat.longest_token:
             return self._no_room(f"{sum(sizes):,} characters")
         if sum(sizes[-8:] if self._episode.turns else sizes) > _INLINE_CHARACTERS:
             tokens, continues = await asyncio.to_thread(

@@ -11,10 +11,10 @@ from tunix_common.rpc.channels import connect, connect_remote
 from tunix_common.rpc.pool import Pool
 from tunix_common.rpc.server import Server
 from tunix_rollout.agent_adapter import load_agent
-from tunix_rollout.agent_loop import Stage
+from tunix_rollout.agent_loop import EpisodeSetup
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.tokens.chat import Chat
-from tunix_rollout.worker import Worker
+from tunix_rollout.worker import RolloutWorker
 
 _YOUNG_OBJECTS = 50_000
 
@@ -23,12 +23,12 @@ async def serve(config: RunConfig, server: Server, name: str | None) -> None:
     chat = Chat(model_folder(config.model), config.rollout.template_args)
     pool = Pool(config.network.samplers, functools.partial(connect, config), keep_groups=True)
     samplers = Samplers(pool, config.sampler.max_sequences, chat.stop_tokens)
-    stages = {
-        e.name: Stage(config, e, load_agent(e), chat, _hosts(config, e), samplers)
+    setups = {
+        e.name: EpisodeSetup(config, e, load_agent(e), chat, _hosts(config, e), samplers)
         for e in config.environments
     }
     name = name or f"{socket.gethostname()}/{server.address}"
-    worker = Worker(name, config.rollout.max_episodes, stages, samplers, server.draining)
+    worker = RolloutWorker(name, config.rollout.max_episodes, setups, samplers, server.draining)
 
     # Thousands of episodes are millions of live objects, which a full collection walks in vain.
     gc.freeze()
@@ -43,7 +43,7 @@ async def serve(config: RunConfig, server: Server, name: str | None) -> None:
         await server.run(
             worker.run(broker_pb2_grpc.BrokerServiceStub(channel)),
             pool.run(),
-            *(stage.hosts.run() for stage in stages.values()),
+            *(setup.hosts.run() for setup in setups.values()),
             drain(),
         )
 

@@ -24,7 +24,7 @@ from tunix_common.protos.broker_pb2 import (
 from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
-from tunix_rollout.agent_loop import Stage, run_episode
+from tunix_rollout.agent_loop import EpisodeSetup, run_episode
 from tunix_rollout.clients.sampler import Samplers
 
 _STATUS_SECONDS = 0.5
@@ -40,18 +40,18 @@ class _Held:
     finished: dict[int, Submit] = field(default_factory=dict)
 
 
-class Worker:
+class RolloutWorker:
     def __init__(
         self,
         name: str,
         capacity: int,
-        stages: Mapping[str, Stage],
+        setups: Mapping[str, EpisodeSetup],
         samplers: Samplers,
         draining: asyncio.Event,
     ) -> None:
         self._name = name
         self._capacity = capacity
-        self._stages = stages
+        self._setups = setups
         self._samplers = samplers
         self._draining = draining
         self._held: dict[int, _Held] = {}
@@ -119,7 +119,7 @@ class Worker:
             capacity=0 if self._draining.is_set() else self._capacity,
             sampler_load=self._sampler_load,
             no_sampler=not self._samplers.pool.ready,
-            absent_environments=[name for name, s in self._stages.items() if not s.hosts.ready],
+            absent_environments=[name for name, s in self._setups.items() if not s.hosts.ready],
             leaving=self._leaving,
         )
         return CollectRequest(status=status)
@@ -131,7 +131,7 @@ class Worker:
 
     async def _play(self, lease: Lease, index: int, held: _Held) -> None:
         with recorder.episode(lease.hold.group, index) as timeline:
-            episode = await run_episode(self._stages[lease.environment], lease, index, timeline)
+            episode = await run_episode(self._setups[lease.environment], lease, index, timeline)
         recorder.to_broker_clock(episode.spans)
         held.finished[index] = Submit(lease=held.number, episode=episode)
         self._outbox.put_nowait(CollectRequest(submit=held.finished[index]))

@@ -20,7 +20,7 @@ from tunix_sampler.engines.base import Engine, EngineDead, Request
 from tunix_sampler.engines.lora import AdaptedEngine
 from tunix_sampler.engines.registry import make_engine
 from tunix_sampler.engines.watchdog import WatchedEngine
-from tunix_sampler.weights.follower import Follower
+from tunix_sampler.weights.follower import WeightFollower
 
 _FINISH = {
     None: GenerateResponse.FINISH_UNSPECIFIED,
@@ -30,7 +30,7 @@ _FINISH = {
 
 
 class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
-    def __init__(self, config: RunConfig, engine: Engine, follower: Follower) -> None:
+    def __init__(self, config: RunConfig, engine: Engine, follower: WeightFollower) -> None:
         self._max_tokens = config.rollout.max_episode_tokens
         self._vocabulary = read_config(model_folder(config.model))["vocab_size"]
         self._engine = engine
@@ -111,7 +111,7 @@ async def serve(config: RunConfig, server: Server) -> None:
 async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> None:
     """If the engine dies, this raises: the server stops, which fails its calls and its liveness."""
     engine = WatchedEngine(engine, config)
-    follower = Follower(config, engine, server.address)
+    follower = WeightFollower(config, engine, server.address)
     sampler = Sampler(config, engine, follower)
     server.add(
         sampler, sampler_pb2_grpc.add_SamplerServiceServicer_to_server, sampler_pb2.DESCRIPTOR

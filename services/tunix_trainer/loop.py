@@ -44,7 +44,7 @@ _TICK_SECONDS = 0.1
 _log = logging.getLogger(__name__)
 
 
-class Loop:
+class TrainingLoop:
     def __init__(
         self,
         config: RunConfig,

@@ -21,11 +21,11 @@ from tunix_common.rpc.server import Server
 from tunix_common.runtime.memory import release_freed_memory
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.flops import report_flops
-from tunix_trainer.hosts.follower import Follower
+from tunix_trainer.hosts.follower import FollowerHost
 from tunix_trainer.hosts.joining import join_devices
-from tunix_trainer.hosts.leader import Leader, LeadingCheckpoints, LeadingLearner
+from tunix_trainer.hosts.leader import LeaderHost, LeadingCheckpoints, LeadingLearner
 from tunix_trainer.learning.learner import Learner
-from tunix_trainer.loop import Loop
+from tunix_trainer.loop import TrainingLoop
 from tunix_trainer.weights.publisher import Publisher
 
 _log = logging.getLogger(__name__)
@@ -42,10 +42,10 @@ async def serve(config: RunConfig, server: Server, host: int = 0) -> None:
 async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
     publisher = Publisher(config, model)
     publisher.add_to(server)
-    leader = Leader(config.train.hosts, server.draining) if config.train.hosts > 1 else None
+    leader = LeaderHost(config.train.hosts, server.draining) if config.train.hosts > 1 else None
     if leader:
         server.add(leader, hosts_pb2_grpc.add_HostsServiceServicer_to_server, hosts_pb2.DESCRIPTOR)
-    loop: Loop | None = None
+    loop: TrainingLoop | None = None
 
     async def train() -> None:
         nonlocal loop
@@ -55,7 +55,7 @@ async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
             await leader.all_present.wait()
         async with connect(config, config.network.broker) as channel:
             broker = broker_pb2_grpc.BrokerServiceStub(channel)
-            starting = Loop(config, learner, checkpoints, publisher, server.draining)
+            starting = TrainingLoop(config, learner, checkpoints, publisher, server.draining)
             restored = await starting.restore(broker)
             await asyncio.to_thread(
                 learner.load_frozen if restored else learner.start_from, tensors
@@ -79,12 +79,12 @@ async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
 
 
 async def _follow(config: RunConfig, model: ModelConfig, server: Server, host: int) -> None:
-    follower: Follower | None = None
+    follower: FollowerHost | None = None
 
     async def follow() -> None:
         nonlocal follower
         tensors = await asyncio.to_thread(_prepare, config, model, host)
-        follower = Follower(config, await asyncio.to_thread(Learner, config, model), tensors)
+        follower = FollowerHost(config, await asyncio.to_thread(Learner, config, model), tensors)
         await follower.follow(host, server)
 
     async with server.running():
@@ -100,7 +100,7 @@ def _prepare(config: RunConfig, model: ModelConfig, host: int) -> StoredTensors:
 
 
 def _build(
-    config: RunConfig, model: ModelConfig, leader: Leader | None
+    config: RunConfig, model: ModelConfig, leader: LeaderHost | None
 ) -> tuple[Learner, Checkpoints]:
     folder, name = config.checkpoint_dir, uuid.uuid4().hex[:12]
     if leader:

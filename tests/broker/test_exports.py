@@ -15,10 +15,10 @@ from tests.support.network import free_address, until
 from tests.support.runs import make_config
 from tests.support.stories import write_long_run
 from tunix_broker.monitoring import exports, monitor
-from tunix_broker.monitoring.live_state import Situation
-from tunix_broker.monitoring.service import Monitoring
+from tunix_broker.monitoring.live_state import LiveState
+from tunix_broker.monitoring.service import TelemetryService
 from tunix_broker.monitoring.views import read_view
-from tunix_broker.store.span_store import STORE_FILE, StoredSpan, StoreWriter, read_spans
+from tunix_broker.store.span_store import SPANS_FILE, SpanWriter, StoredSpan, read_spans
 from tunix_common.errors import InputError
 from tunix_common.rpc.server import Server
 
@@ -34,21 +34,21 @@ def starts(folder):
 
 
 def test_the_store_keeps_only_the_latest_spans(tmp_path):
-    with contextlib.closing(StoreWriter(tmp_path, max_spans=3)) as store:
+    with contextlib.closing(SpanWriter(tmp_path, max_spans=3)) as store:
         store.write(numbered(range(10)))
         store.write(numbered([10]))
     assert starts(tmp_path) == [8, 9, 10]
 
 
 def test_a_store_that_is_damaged_or_deleted_begins_again(tmp_path):
-    (tmp_path / STORE_FILE).write_text("not a database" * 100)
+    (tmp_path / SPANS_FILE).write_text("not a database" * 100)
     assert starts(tmp_path) == []
-    with contextlib.closing(StoreWriter(tmp_path, max_spans=3)) as store:
+    with contextlib.closing(SpanWriter(tmp_path, max_spans=3)) as store:
         with pytest.raises(sqlite3.DatabaseError):
             store.write(numbered([1]))
         store.write(numbered([2]))
         assert starts(tmp_path) == [2]
-        (tmp_path / STORE_FILE).unlink()
+        (tmp_path / SPANS_FILE).unlink()
         store.write(numbered([3]))
     assert starts(tmp_path) == [3]
 
@@ -58,16 +58,18 @@ async def test_training_goes_on_when_telemetry_fails_or_hangs(
 ):
     config = make_config(tmp_path, tiny_model, **ONE_GROUP)
     broker = HandBroker(config)
-    (config.run_dir / STORE_FILE).mkdir()
+    (config.run_dir / SPANS_FILE).mkdir()
     hanging, released = threading.Event(), threading.Event()
     monkeypatch.setattr(exports.TensorBoard, "update", lambda _: (hanging.set(), released.wait()))
     monkeypatch.setattr(monitor, "awaited_path", lambda *_: 1 / 0)
-    task = asyncio.create_task(Monitoring(config, broker.run, Server(config, free_address())).run())
+    task = asyncio.create_task(
+        TelemetryService(config, broker.run, Server(config, free_address())).run()
+    )
     try:
         await until(lambda: hanging.is_set() and "telemetry.db cannot be written" in caplog.text)
         broker.finish(0, [0, 1])
         broker.take()
-        assert (broker.log.published(), task.done()) == (1, False)
+        assert (broker.store.published(), task.done()) == (1, False)
     finally:
         released.set()
         task.cancel()
@@ -78,8 +80,8 @@ async def test_a_fault_in_describing_the_run_does_not_end_the_broker(
     tmp_path, tiny_model, monkeypatch, caplog
 ):
     config = make_config(tmp_path, tiny_model, telemetry={"tensorboard": False})
-    monkeypatch.setattr(Situation, "describe", lambda *_: 1 / 0)
-    monitoring = Monitoring(config, HandBroker(config).run, Server(config, free_address()))
+    monkeypatch.setattr(LiveState, "describe", lambda *_: 1 / 0)
+    monitoring = TelemetryService(config, HandBroker(config).run, Server(config, free_address()))
     task = asyncio.create_task(monitoring.run())
     await until(lambda: task.done() or "ZeroDivisionError" in caplog.text)
     task.cancel()

@@ -34,7 +34,7 @@ def test_a_step_is_refilled_with_new_tasks_until_it_is_full(start):
         assert broker.take()[1] is None
     broker.finish(4, [1, 0])
     assert broker.take()[1].denominator == 4
-    assert broker.log.groups_in(1) == [1, 4]
+    assert broker.store.groups_in(1) == [1, 4]
     assert len({broker.leases[group].task_json for group in range(5)}) == 5
 
 
@@ -68,7 +68,7 @@ def test_a_model_that_has_solved_its_tasks_is_saved_before_the_run_stops(start):
         broker.take()
     finish_all(broker, 3, lambda group: [1, 1])
     broker.take()
-    assert broker.log.groups_in(2) == [2]
+    assert broker.store.groups_in(2) == [2]
     assert broker.to_trainer[-1].HasField("save")
     assert broker.run.progress().state == WatchResponse.STATE_RUNNING
 

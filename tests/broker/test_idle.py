@@ -18,7 +18,7 @@ def story(tmp_path, tiny_model):
     slow = echo.model_copy(update={"name": "slow"})
     story = Story(config.model_copy(update={"environments": [echo, slow]}))
     yield story
-    story.log.close()
+    story.store.close()
 
 
 def causes(figures):
@@ -84,7 +84,7 @@ def test_trained_episodes_are_set_against_generated_ones(story):
     quick = [("generation", 10, 11)], [("generation", 10, 13)]
     story.group(10, *quick, step=1, reward_parts={"style": 0.5}, counts={"tool_calls": 2})
     story.group(10, [("tool", 10, 18)], state="filtered")
-    story.log.db.execute("INSERT INTO micro_batches VALUES (1, 1, 1, 128, 1, '[]', 100, 100)")
+    story.store.db.execute("INSERT INTO micro_batches VALUES (1, 1, 1, 128, 1, '[]', 100, 100)")
     story.report("trainer", 19, peak_flops=1000, flops_per_token=30)
     line = story.publish(1, 10, 18, 20)
     assert (line["trained"]["seconds"], line["generated"]["seconds"]) == (2, 4)

@@ -19,7 +19,7 @@ from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
 from tunix_broker.service import serve
 from tunix_broker.store.episodes import read_episodes
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import CollectRequest, TrainRequest, WatchRequest
 from tunix_common.protos.broker_pb2_grpc import BrokerServiceStub
@@ -77,8 +77,8 @@ def perform(config, tmp_path_factory):
     def perform(script):
         """Returns what a new broker then holds: its episodes and its steps' metrics."""
         folder = tmp_path_factory.mktemp("run")
-        with contextlib.closing(RunLog(folder, write=True)) as log:
-            run = Run(config.model_copy(update={"run_dir": folder}), log, inputs)
+        with contextlib.closing(RunStore(folder, write=True)) as store:
+            run = Run(config.model_copy(update={"run_dir": folder}), store, inputs)
             peers = {
                 CollectRequest: WorkerConversation(run, lambda _: None),
                 TrainRequest: TrainerConversation(run, lambda _: None),
@@ -88,9 +88,9 @@ def perform(config, tmp_path_factory):
                     peers[type(message)].hear(message)
                 run.pass_time(0.1)
                 run.advance()
-            steps = log.rows("SELECT metrics FROM steps WHERE metrics IS NOT NULL")
+            steps = store.rows("SELECT metrics FROM steps WHERE metrics IS NOT NULL")
             lines = [json.loads(text, parse_constant=pytest.fail) for (text,) in steps]
-            return list(read_episodes(log)), lines
+            return list(read_episodes(store)), lines
 
     return perform
 

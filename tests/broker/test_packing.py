@@ -44,11 +44,11 @@ def backlog(tiny_model, tmp_path):
                 make_segment(random.integers(1, 11, n), np.arange(n) > 0, -number) for n in lengths
             ]
             broker.submit(make_episode(*divmod(number, GROUP_SIZE), number % 2, segments))
-        return lambda: Feed(config, broker.log, 0, buckets)
+        return lambda: Feed(config, broker.store, 0, buckets)
 
     yield backlog
     for broker in brokers:
-        broker.log.close()
+        broker.store.close()
 
 
 def drain(feed):

@@ -24,7 +24,7 @@ def start(tiny_model, tmp_path):
 
     yield start
     for broker in brokers:
-        broker.log.close()
+        broker.store.close()
 
 
 def test_the_first_micro_batch_leaves_while_the_steps_other_groups_run(start):
@@ -33,7 +33,7 @@ def test_the_first_micro_batch_leaves_while_the_steps_other_groups_run(start):
     batches, close = broker.take()
     assert [batch.step for batch in batches] == [1]
     assert close is None
-    assert broker.run.collection.leases.groups.keys() == {0, 2}
+    assert broker.run.dispatcher.leases.groups.keys() == {0, 2}
 
 
 def test_a_trainer_that_does_not_answer_is_sent_no_more(start):
@@ -64,7 +64,7 @@ def test_no_nan_leaves_the_broker(start):
     broker = start()
     broker.finish(0, [0.5] + [float("nan")] * 7)
     assert broker.take() == ([], None)
-    assert [row["reward"] for row in broker.log.outcomes(0)] == [0.5]
+    assert [row["reward"] for row in broker.store.outcomes(0)] == [0.5]
 
 
 def test_a_group_with_one_graded_episode_gives_its_place_back(start):

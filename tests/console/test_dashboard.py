@@ -13,7 +13,7 @@ from rich.console import Console
 
 from tests.support.runs import make_config
 from tests.support.stories import write_long_run
-from tunix_broker.store.span_store import StoreWriter
+from tunix_broker.store.span_store import SpanWriter
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
 from tunix_console.dashboard.server import Dashboard
@@ -27,8 +27,8 @@ MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>1</script><b>[red]
 def dashboard_of(folder, model, steps):
     config = make_config(folder, model)
     story = write_long_run(config, steps, MARKUP)
-    story.log.close()
-    with contextlib.closing(StoreWriter(config.run_dir, config.telemetry.max_spans)) as store:
+    story.store.close()
+    with contextlib.closing(SpanWriter(config.run_dir, config.telemetry.max_spans)) as store:
         store.write(story.monitor.unsaved)
     with Dashboard(Source(str(config.run_dir), Credentials()), port=0) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.runs import ENVIRONMENTS, write_run_file
 from tunix_broker.store.resuming import record_config
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
 from tunix_console.local.preflight import preflight
@@ -16,9 +16,9 @@ from tunix_console.local.run_folder import report_changes, set_aside, sole_use
 def begin(run_file, *overrides):
     config = load_run_file(run_file, overrides)
     config.run_dir.mkdir(exist_ok=True)
-    with contextlib.closing(RunLog(config.run_dir, write=True)) as log:
-        record_config(log, config)
-        log.commit()
+    with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
+        record_config(store, config)
+        store.commit()
     return config
 
 

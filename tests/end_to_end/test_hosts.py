@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.runs import TUNIXCTL, read_lines, stored_episodes, tunixctl, write_run_file
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 
 pytestmark = pytest.mark.slow
 STEPS, GROUPS = 6, 3
@@ -78,8 +78,8 @@ def test_both_hosts_start_again_after_either_is_killed(run):
 
 
 def test_the_mesh_has_the_devices_of_both_hosts(run):
-    with contextlib.closing(RunLog(run.dir)) as log:
-        assert {layout.bucket.rows for layout in log.layouts(STEPS)} == {4}
+    with contextlib.closing(RunStore(run.dir)) as store:
+        assert {layout.bucket.rows for layout in store.layouts(STEPS)} == {4}
 
 
 def test_no_episode_is_lost_or_sampled_twice(run):

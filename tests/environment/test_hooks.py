@@ -19,7 +19,7 @@ from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
 from tunix_environment.service import serve
-from tunix_rollout.clients.environment import EnvironmentLink
+from tunix_rollout.clients.environment import EnvironmentClient
 
 
 class Prepared(BaseTaskEnv):
@@ -80,7 +80,7 @@ async def test_a_host_that_stops_first_closes_the_episodes_that_it_cuts_short(tm
     pool = pool_module.Pool([server.address], functools.partial(connect, config))
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(serve(config, server, "subject"))
-        following, link = tasks.create_task(pool.run()), EnvironmentLink(pool, Timeline(), 60)
+        following, link = tasks.create_task(pool.run()), EnvironmentClient(pool, Timeline(), 60)
         await link.reset(Reset(task_json=json.dumps({"question": "Q"})))
         server.draining.set()
         await serving
@@ -113,7 +113,7 @@ async def test_tasks_that_must_wait_hold_up_no_others_and_the_host_then_fills(
         following, links = tasks.create_task(pool.run()), []
 
         def begin(image):
-            links.append(link := EnvironmentLink(pool, Timeline(), 60))
+            links.append(link := EnvironmentClient(pool, Timeline(), 60))
             return tasks.create_task(link.reset(Reset(task_json=json.dumps({"image": image}))))
 
         waiting = [begin("large") for _ in range(16)]

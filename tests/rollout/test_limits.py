@@ -19,7 +19,7 @@ from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
 from tunix_common.rpc.auth.secrets import own_credentials
 from tunix_common.rpc.channels import connect
-from tunix_environment.instance import Player
+from tunix_environment.instance import Instance
 from tunix_rollout import agent_loop as episode
 from tunix_rollout.service import _hosts
 from tunix_rollout.tokens.chat import Chat
@@ -84,7 +84,7 @@ async def test_deep_json_from_a_server_fails_its_episode(tmp_path, tiny_model, m
     async def answer(*_):
         return PlayResponse(outcome={"json": "[" * levels + "]" * levels})
 
-    monkeypatch.setattr(Player, "answer", answer)
+    monkeypatch.setattr(Instance, "answer", answer)
     played = await play_episode(config_for(tmp_path, Obliging), tiny_model, ["a"])
     assert played.status == "error" and "more than 100 levels deep" in played.episode.error
 

@@ -20,7 +20,7 @@ from tunix_common.rpc.pool import Pool
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
 from tunix_rollout.agent_adapter import load_agent
-from tunix_rollout.agent_loop import Stage, run_episode
+from tunix_rollout.agent_loop import EpisodeSetup, run_episode
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.tokens.chat import Chat
 
@@ -82,7 +82,9 @@ def run(tiny_model, tmp_path):
         chat, addresses = Chat(tiny_model, {}), (free_address(), free_address())
         hosts, samplers = (Pool([a], functools.partial(connect, config)) for a in addresses)
         entry = config.environments[0]
-        stage = Stage(config, entry, load_agent(entry), chat, hosts, Samplers(samplers, 1, [END]))
+        stage = EpisodeSetup(
+            config, entry, load_agent(entry), chat, hosts, Samplers(samplers, 1, [END])
+        )
         server = Server(config, addresses[1])
         register = sampler_pb2_grpc.add_SamplerServiceServicer_to_server
         server.add(sampler, register, sampler_pb2.DESCRIPTOR)

@@ -161,7 +161,7 @@ async def test_the_trainer_agrees_on_tokens_sampled_right_after_a_swap(rig):
     for index in range(2):
         broker.submit(make_episode(0, index, index, [segment]))
     (batch,), close = broker.take()
-    broker.log.close()
+    broker.store.close()
     learner.accumulate(batch)
     # The mean gap is so small that even their sum, and so each one, is within the tolerance.
     assert learner.apply(close.denominator)["logprob_gap"] * sum(fresh) < 1e-3

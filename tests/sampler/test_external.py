@@ -19,7 +19,7 @@ from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.weights.transfer import BadWeights
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.external.engine import ExternalEngine
-from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import with_options
 from tunix_sampler.engines.external.vllm_backend import VllmBackend
 from tunix_sampler.engines.registry import check_installed, make_engine
@@ -136,7 +136,7 @@ async def test_replies_go_on_while_vllms_staged_files_are_removed(
     monkeypatch.setattr(shutil, "rmtree", noting)
     keys = np.ones((32, 64), np.float32)
     parameters = [Parameter(KEYS, (64, 32), "float32", 1)]
-    layout = Layout(parameters, {KEYS: keys.shape}, read_model_config(tiny_model))
+    layout = EngineLayout(parameters, {KEYS: keys.shape}, read_model_config(tiny_model))
     async with VllmBackend(make_config(tmp_path, tiny_model)).stage(layout, {KEYS: keys}) as folder:
         assert np.fromfile(f"{folder}/0", np.float32).sum() == keys.size
     assert not await asyncio.to_thread(Path(folder).exists)
@@ -146,7 +146,7 @@ async def test_replies_go_on_while_vllms_staged_files_are_removed(
 def test_heads_are_repeated_and_padded_as_the_engine_holds_them(tiny_model):
     keys = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
     parameter = Parameter(KEYS.replace("weight", "kernel"), (64, 4, 128), "float32", 1)
-    layout = Layout([parameter], {KEYS: keys.shape}, read_model_config(tiny_model))
+    layout = EngineLayout([parameter], {KEYS: keys.shape}, read_model_config(tiny_model))
     array = layout.arrange({KEYS: keys}, lambda index, array: array)[0]
     for head in range(4):
         assert np.array_equal(array[:, head, :16], keys[head // 2 * 16 :][:16].T)

@@ -3,7 +3,7 @@
 from tests.support.episodes import make_episode
 from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import (
     Bucket,
@@ -20,8 +20,8 @@ from tunix_common.protos.broker_pb2 import (
 class HandBroker:
     def __init__(self, config, buckets=None):
         config.run_dir.mkdir(parents=True, exist_ok=True)
-        self.log = RunLog(config.run_dir, write=True)
-        self.run = Run(config, self.log, read_inputs(config))
+        self.store = RunStore(config.run_dir, write=True)
+        self.run = Run(config, self.store, read_inputs(config))
         self.leases = {}
         """The latest lease of each group."""
         self.to_trainer = []

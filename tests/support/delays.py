@@ -72,7 +72,7 @@ def _slow_down_sampler():
     from tunix_sampler.engines.embedded.engine import EmbeddedEngine
     from tunix_sampler.weights import follower
 
-    generate, download = EmbeddedEngine.generate, follower.Follower._download
+    generate, download = EmbeddedEngine.generate, follower.WeightFollower._download
 
     async def slow_generate(self, request):
         await asyncio.sleep(SECONDS / 2 * (self._version == STEP_OF["sampler"] - 1))
@@ -83,4 +83,4 @@ def _slow_down_sampler():
         await asyncio.sleep(SECONDS * (offer.version == STEP_OF["weights"] - 1))
         return await download(self, offer, *arguments)
 
-    EmbeddedEngine.generate, follower.Follower._download = slow_generate, slow_download
+    EmbeddedEngine.generate, follower.WeightFollower._download = slow_generate, slow_download

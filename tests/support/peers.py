@@ -7,7 +7,7 @@ from tunix_broker.protocol.conversations import TrainerConversation, WorkerConve
 from tunix_broker.protocol.refusals import Refused
 from tunix_broker.run import Run
 from tunix_broker.store.resuming import record_config
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.protos.broker_pb2 import (
     Bucket,
@@ -24,25 +24,25 @@ from tunix_common.protos.broker_pb2 import (
 
 class Broker:
     def __init__(self, config):
-        self.log = None
+        self.store = None
         self.restart(config)
 
     def restart(self, config=None):
         """As after a kill: whatever was not committed is gone."""
-        if self.log:
-            self.log.close()
+        if self.store:
+            self.store.close()
         self.config = config or self.config
         self.config.run_dir.mkdir(parents=True, exist_ok=True)
-        self.log = RunLog(self.config.run_dir, write=True)
-        self.log.db.execute("PRAGMA synchronous = OFF")
-        record_config(self.log, self.config)
-        self.run = Run(self.config, self.log, read_inputs(self.config))
+        self.store = RunStore(self.config.run_dir, write=True)
+        self.store.db.execute("PRAGMA synchronous = OFF")
+        record_config(self.store, self.config)
+        self.run = Run(self.config, self.store, read_inputs(self.config))
         self.settle()
 
     def settle(self, seconds=0):
         self.run.pass_time(seconds)
         self.run.advance()
-        self.log.commit()
+        self.store.commit()
 
     @property
     def progress(self):

@@ -20,7 +20,7 @@ from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
 from tunix_environment.service import Host
 from tunix_rollout.agent_adapter import load_agent
-from tunix_rollout.agent_loop import Stage, run_episode
+from tunix_rollout.agent_loop import EpisodeSetup, run_episode
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.tokens.chat import Chat
 
@@ -100,7 +100,7 @@ async def play_episode(config, model, replies, task=None, index=1):
         pools = [Pool([a], functools.partial(connect, config)) for a in (address, sampler.address)]
         environment = config.environments[0]
         samplers = Samplers(pools[1], 1, chat.stop_tokens)
-        stage = Stage(config, environment, load_agent(environment), chat, pools[0], samplers)
+        stage = EpisodeSetup(config, environment, load_agent(environment), chat, pools[0], samplers)
         lease = Lease(hold=Hold(group=3), task_json=json.dumps(task or {"question": "Q"}), seed=11)
         async with asyncio.TaskGroup() as tasks:
             following = [tasks.create_task(pool.run()) for pool in pools]

@@ -103,5 +103,5 @@ def micro_batches(model, train, groups, buckets, *, places=None, eager=False):
             if eager or number == len(groups) - 1:
                 taken, close = broker.take()
                 batches += taken
-        broker.log.close()
+        broker.store.close()
     return batches, close.denominator

@@ -8,7 +8,7 @@ from tunix_broker.metrics.steps import step_metrics
 from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.store.records import Group
 from tunix_broker.store.resuming import record_config
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.protos.telemetry_pb2 import ReportRequest
@@ -29,9 +29,9 @@ class Story:
     def __init__(self, config):
         config.run_dir.mkdir(parents=True, exist_ok=True)
         self.config = config
-        self.log = RunLog(config.run_dir, write=True)
-        record_config(self.log, config)
-        self.monitor = Monitor(config, self.log)
+        self.store = RunStore(config.run_dir, write=True)
+        record_config(self.store, config)
+        self.monitor = Monitor(config, self.store)
         self._groups = 0
 
     def group(
@@ -41,17 +41,17 @@ class Story:
         self._groups += 1
         name = name or self.config.environments[0].name
         with at(started):
-            self.log.add_group(Group(self._groups, name, "{}", 0, len(episodes), version, due=0))
+            self.store.add_group(Group(self._groups, name, "{}", 0, len(episodes), version, due=0))
         for index, entries in enumerate(episodes):
             episode = make_episode(self._groups, index, None if state == "failed" else index % 2)
             episode.MergeFrom(type(episode)(spans=spans(*entries), **fields))
             with at(ended := max(entry[2] for entry in entries)):
-                self.log.add_episode(episode)
+                self.store.add_episode(episode)
         advantages = {index: index % 2 - 0.5 for index in range(len(episodes))} if step else {}
         with at(ended):
-            self.log.end_group(self._groups, state, advantages)
+            self.store.end_group(self._groups, state, advantages)
         if step:
-            self.log.join(self._groups, step)
+            self.store.join(self._groups, step)
 
     def report(self, service, time, *entries, **gauges):
         self.monitor.hear(
@@ -63,22 +63,22 @@ class Story:
     def publish(self, step, began, closed, ended, *work):
         """Returns the step's line."""
         with at(closed):
-            self.log.close_step(step, 1)
+            self.store.close_step(step, 1)
         busy = sum(entry[2] - entry[1] for entry in work) / (ended - began)
         applied = StepApplied(step=step, spans=spans(("step", began, ended), *work))
         with at(ended):
-            line = step_metrics(self.log, step, {"trainer_busy": busy}, 1)
+            line = step_metrics(self.store, step, {"trainer_busy": busy}, 1)
         line |= self.monitor.step_figures(applied)
-        self.log.publish(step, line)
-        self.log.commit()
+        self.store.publish(step, line)
+        self.store.commit()
         return json.loads(json.dumps(line, allow_nan=False))
 
 
 def write_long_run(config, steps, reply):
     """A run with 32 episodes in each step of 10 seconds. Every model's reply is `reply`."""
     story = Story(config)
-    story.log.commit()
-    story.log.db.execute("PRAGMA synchronous = OFF")
+    story.store.commit()
+    story.store.db.execute("PRAGMA synchronous = OFF")
     messages = [{"role": "assistant", "content": reply}, {"role": "tool", "content": reply}]
     for step in range(1, steps + 1):
         t = 10.0 * step

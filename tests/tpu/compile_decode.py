@@ -16,7 +16,7 @@ from tunix_common.models.placement import sampler_placement
 from tunix_common.models.slices import find_slice
 from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.embedded.attention import make_tiles
-from tunix_sampler.engines.embedded.programs import Programs
+from tunix_sampler.engines.embedded.programs import DecodePrograms
 from tunix_trainer.planning.absent_devices import absent_devices
 
 TOKENS, CACHE_TOKENS = 64, 65_536
@@ -25,7 +25,7 @@ TOKENS, CACHE_TOKENS = 64, 65_536
 def compile_for(tpu, config):
     model = read_model_config(Path(config.model))
     placement = sampler_placement(config, model, absent_devices(find_slice(tpu)))
-    programs = Programs(model, placement, CACHE_TOKENS)
+    programs = DecodePrograms(model, placement, CACHE_TOKENS)
 
     def like(array):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement.replicated)

@@ -23,7 +23,7 @@ from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_trainer.attention.backends import attention_for, kernel_attention, plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.learning.learner import Learner
-from tunix_trainer.learning.programs import Programs
+from tunix_trainer.learning.programs import TrainPrograms
 
 GROUPS = draw_step(0, lambda tokens: np.full(len(tokens), -2.4))
 UP = "layers.mlp.up_proj.weight"
@@ -102,7 +102,7 @@ def test_saved_on_four_devices_and_restored_on_two(rig):
     def shapes_on(count, **mesh):
         config = step_config(rig.folder, rig.model, {"mesh": mesh})
         placement = trainer_placement(config, rig.shape, jax.devices()[:count])
-        return Programs(config, rig.shape, placement).state
+        return TrainPrograms(config, rig.shape, placement).state
 
     state = jax.tree.map(np.array, rig.meshed.learner.state)
     checkpoints = Checkpoints(str(rig.folder), "four")

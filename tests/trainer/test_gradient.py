@@ -94,7 +94,7 @@ class Bench:
                 if eager or number == len(groups) - 1:
                     taken, close = broker.take()
                     batches += taken
-            broker.log.close()
+            broker.store.close()
         for batch in batches:
             batch.bucket.targets = 4 * batch.bucket.length
         return batches, close.denominator

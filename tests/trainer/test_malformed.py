@@ -9,13 +9,13 @@ from tunix_common.protos import hosts_pb2, hosts_pb2_grpc
 from tunix_common.rpc.channels import connect, connect_remote
 from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
-from tunix_trainer.hosts.leader import Leader
+from tunix_trainer.hosts.leader import LeaderHost
 
 
 async def test_stranger_or_malformed_host_does_not_disturb_host_0(tmp_path):
     config = bare_config(tmp_path)
     server = Server(config, free_address())
-    leader = Leader(2, server.draining)
+    leader = LeaderHost(2, server.draining)
     server.add(leader, hosts_pb2_grpc.add_HostsServiceServicer_to_server, hosts_pb2.DESCRIPTOR)
     watching = asyncio.create_task(leader.watch())
 

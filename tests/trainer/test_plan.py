@@ -8,7 +8,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.mesh import MeshShape
 from tunix_common.models.slices import find_slice
-from tunix_trainer.planning.plan import Plan, advise
+from tunix_trainer.planning.plan import MemoryPlan, advise
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,9 @@ def test_an_unknown_slice_is_refused_with_the_choices(name, cure):
 def test_the_advice_goes_for_what_takes_the_memory(tmp_path, held, working, said, not_said):
     model = write_config(tmp_path / "model", "Qwen3-8B")
     mesh = MeshShape(1, 16, 1)
-    plan = Plan(find_slice("v6e-16"), mesh, "bfloat16", 1, 16, 8192, {"weights": held}, working)
+    plan = MemoryPlan(
+        find_slice("v6e-16"), mesh, "bfloat16", 1, 16, 8192, {"weights": held}, working
+    )
     advice = " ".join(advise(plan, make_config(tmp_path, model), read_model_config(model)))
     assert not plan.fits
     assert all(words in advice for words in said)

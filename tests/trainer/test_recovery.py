@@ -23,7 +23,7 @@ from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints
 from tunix_trainer.learning.learner import Learner
-from tunix_trainer.loop import Loop
+from tunix_trainer.loop import TrainingLoop
 from tunix_trainer.weights.publisher import Publisher
 
 TRAIN = {"steps": 6, "buckets": [128], "schedule": "cosine", "warmup_steps": 2}
@@ -58,8 +58,8 @@ def log_steps(config, steps):
     """A broker whose log has so many published steps, and no checkpoint."""
     broker = peers.Broker(config)
     peers.train_until(steps, peers.Worker(broker), peers.Trainer(broker))
-    broker.log.db.execute("DELETE FROM checkpoints")
-    broker.log.commit()
+    broker.store.db.execute("DELETE FROM checkpoints")
+    broker.store.commit()
     broker.restart()
     return broker
 
@@ -70,12 +70,12 @@ async def training(broker, compiled, name):
     (learner, tensors), config = compiled, broker.config
     learner.start_from(tensors)
     learner.version = 0
-    service, server = Broker(broker.run, broker.log), Server(config, free_address())
+    service, server = Broker(broker.run, broker.store), Server(config, free_address())
     server.add(service, broker_pb2_grpc.add_BrokerServiceServicer_to_server, broker_pb2.DESCRIPTOR)
     async with server.running(), connect(config, server.address) as channel:
         stub, publisher = broker_pb2_grpc.BrokerServiceStub(channel), NoSamplers(config)
         checkpoints = Checkpoints(config.checkpoint_dir, name)
-        loop = Loop(config, learner, checkpoints, publisher, server.draining)
+        loop = TrainingLoop(config, learner, checkpoints, publisher, server.draining)
         await loop.restore(stub)
         async with asyncio.TaskGroup() as tasks:
             pump = tasks.create_task(service.pump())
@@ -96,8 +96,8 @@ async def test_three_steps_a_restore_and_three_equal_six_straight(compiled, tiny
     straight = on_host(compiled[0].state)
 
     shutil.rmtree(broker.config.run_dir / "checkpoints/straight/6")
-    broker.log.db.execute("DELETE FROM checkpoints WHERE step = 6")
-    broker.log.commit()
+    broker.store.db.execute("DELETE FROM checkpoints WHERE step = 6")
+    broker.store.commit()
     broker.restart()
     async with training(broker, compiled, "resumed") as (running, _, publisher):
         await running
@@ -111,17 +111,17 @@ async def test_a_draining_trainer_leaves_a_checkpoint(compiled, tiny_model, tmp_
     broker = log_steps(configure(tmp_path, tiny_model), 2)
     async with training(broker, compiled, "t") as (running, draining, publisher):
         await until(lambda: publisher.versions)
-        assert broker.log.checkpoints() == []
+        assert broker.store.checkpoints() == []
         draining.set()
         await running
-    assert broker.log.last_checkpoint()[0] == 2
+    assert broker.store.last_checkpoint()[0] == 2
 
 
 async def test_a_checkpoint_falls_due_while_the_trainer_waits(compiled, tiny_model, tmp_path):
     config = configure(tmp_path, tiny_model, checkpoint_seconds=0.5, keep_checkpoints=1)
     broker = log_steps(config, 2)
     async with training(broker, compiled, "t"):
-        await until(lambda: on_disk(config) == [("t", "2")] and broker.log.last_checkpoint())
+        await until(lambda: on_disk(config) == [("t", "2")] and broker.store.last_checkpoint())
 
 
 async def test_a_checkpoint_that_the_log_does_not_name_is_never_read(

@@ -15,7 +15,7 @@ from tunix_common.errors import InputError
 from tunix_common.workloads.sandbox import box
 from tunix_common.workloads.sandbox.on_docker import Docker
 from tunix_common.workloads.sandbox.on_kubernetes import Kubernetes
-from tunix_common.workloads.sandbox.pool import NAMESPACE_VARIABLE, Pool
+from tunix_common.workloads.sandbox.pool import NAMESPACE_VARIABLE, SandboxPool
 from tunix_common.workloads.sandbox.runtime import OWNER, Gone
 from tunix_common.workloads.sandbox.settings import Settings
 from tunix_console.deploy.objects import K8S, pod_spec, workload
@@ -152,7 +152,7 @@ async def test_commands_travel_over_the_exec_protocol(image, tmp_path, monkeypat
 
     async with standing_in(execute, tmp_path, monkeypatch) as runtime:
         runtime.start, runtime.remove, runtime.has = docker.start, docker.remove, docker.has
-        monkeypatch.setattr(box, "pool_for", functools.partial(Pool, runtime))
+        monkeypatch.setattr(box, "pool_for", functools.partial(SandboxPool, runtime))
         with contextlib.closing(box.Sandbox(settings)) as sandbox:
             sandbox.start(image)
             data = bytes(range(256)) * 400

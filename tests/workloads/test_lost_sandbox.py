@@ -6,7 +6,7 @@ import pytest
 
 from tunix_common.workloads import SandboxEnvironment
 from tunix_common.workloads.sandbox import box
-from tunix_common.workloads.sandbox.pool import Pool
+from tunix_common.workloads.sandbox.pool import SandboxPool
 from tunix_common.workloads.sandbox.runtime import Gone
 
 
@@ -33,7 +33,7 @@ class Fragile:
 @pytest.mark.parametrize(("check", "earned"), [(None, 0), ("true", 1)])
 def test_a_lost_container_is_an_error_with_or_without_a_check(monkeypatch, check, earned):
     runtime = Fragile()
-    monkeypatch.setattr(box, "pool_for", lambda settings: Pool(runtime, settings))
+    monkeypatch.setattr(box, "pool_for", lambda settings: SandboxPool(runtime, settings))
     environment = SandboxEnvironment(
         {"question": "?", "image": "any", "check": check}, reward_fn=lambda task, action: 0.5
     )

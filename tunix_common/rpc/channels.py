@@ -15,7 +15,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tunix_common.config import Credentials, RunConfig
 from tunix_common.errors import InputError, first_cause
 from tunix_common.rpc.auth.refusals import Refusals, explain_handshake, is_refusal
-from tunix_common.rpc.auth.secrets import Certificates, Tokens, own_credentials, watch_certificates
+from tunix_common.rpc.auth.secrets import (
+    Certificates,
+    TokenFile,
+    own_credentials,
+    watch_certificates,
+)
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, OverLimit
 
 KEEPALIVE_SECONDS = 10
@@ -79,7 +84,7 @@ class Channel(grpc.aio.Channel):
         self._credentials = credentials
         self._inquiry: asyncio.Task[None] | None = None
         self._refusal: str | None = None
-        self._tokens = Tokens(credentials.token_file) if credentials.token_file else None
+        self._tokens = TokenFile(credentials.token_file) if credentials.token_file else None
         self._certificates = watch_certificates(credentials) if credentials.uses_tls else None
         self._in_use: Certificates | None = None
         self._channels: list[grpc.aio.Channel] = []

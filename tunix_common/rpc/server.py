@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.rpc.auth.guard import Guard, check_exposure, server_credentials
-from tunix_common.rpc.auth.secrets import Tokens, own_credentials
+from tunix_common.rpc.auth.secrets import TokenFile, own_credentials
 from tunix_common.rpc.channels import KEEPALIVE_SECONDS, MESSAGE_OPTIONS, ping_options
 from tunix_common.rpc.limits import MAX_OPEN_CALLS
 
@@ -35,7 +35,7 @@ class Server:
         """`probes` is a second address, which answers health checks alone and without TLS."""
         check_exposure(config, address)
         self._token_file = own_credentials(config).token_file
-        self._guard = Guard(Tokens(self._token_file) if self._token_file else None)
+        self._guard = Guard(TokenFile(self._token_file) if self._token_file else None)
         self._probes = probes
         self._tls = server_credentials(config.network.tls) if config.network.tls else None
         self.address = address

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config.pipeline import EvalConfig
 
 
-def evaluation_metrics(log: RunLog, step: int, config: EvalConfig) -> dict[str, Any]:
-    episodes = log.evaluated_episodes(step)
+def evaluation_metrics(store: RunStore, step: int, config: EvalConfig) -> dict[str, Any]:
+    episodes = store.evaluated_episodes(step)
     names = sorted({episode["environment"] for episode in episodes})
     sampled = [episode for episode in episodes if episode["sampled"]]
     return {

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 
 
 def step_metrics(
-    log: RunLog, step: int, trainer: Mapping[str, float], depth: int
+    store: RunStore, step: int, trainer: Mapping[str, float], depth: int
 ) -> dict[str, Any]:
-    episodes = log.trained_episodes(step)
+    episodes = store.trained_episodes(step)
     sampled = [episode for episode in episodes if episode["sampled"]]
     tokens_sampled = sum(episode["sampled"] for episode in sampled)
     version_sum = sum(episode["mean_version"] * episode["sampled"] for episode in sampled)
-    batches, slots, tokens, unshared = log.rows(
+    batches, slots, tokens, unshared = store.rows(
         """SELECT count(*), total(rows * length), total(tokens), total(unshared)
            FROM micro_batches WHERE step = ?""",
         step,
@@ -55,15 +55,15 @@ def step_metrics(
 Rows = Sequence[sqlite3.Row]
 
 
-def generated_since(log: RunLog, since: float) -> list[sqlite3.Row]:
+def generated_since(store: RunStore, since: float) -> list[sqlite3.Row]:
     """The training episodes, of any status, that were stored after this time."""
-    before = log.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
+    before = store.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
     query = """SELECT status, reward, turns, tokens, sampled, seconds, counts, environment, state,
                       episodes.id = (SELECT max(id) FROM episodes AS e WHERE e.group_id = groups.id)
                           AS is_last
                FROM episodes CROSS JOIN groups ON group_id = groups.id
                WHERE episodes.id > ? AND evaluation IS NULL"""
-    return log.rows(query, before or 0)
+    return store.rows(query, before or 0)
 
 
 def episode_figures(trained: Rows, generated: Rows) -> dict[str, Any]:

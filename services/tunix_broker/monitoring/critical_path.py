@@ -9,7 +9,7 @@ import sqlite3
 
 from tunix_broker.monitoring.intervals import Stretch, clip, flatten
 from tunix_broker.store.episodes import read_body
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 
 # A group that starts this soon after a place came free is taken to have waited for that place.
 _PROMPT_SECONDS = 0.5
@@ -23,17 +23,17 @@ _LAST_TO_END = """
 _HOLDS_STEP_OPEN = "(step = ? OR state IN ('failed', 'filtered') OR evaluation = 0)"
 
 
-def awaited_path(log: RunLog, step: int, since: float, closed: float) -> list[Stretch]:
+def awaited_path(store: RunStore, step: int, since: float, closed: float) -> list[Stretch]:
     path: list[Stretch] = []
-    rows = log.rows(_LAST_TO_END.format(_HOLDS_STEP_OPEN), closed, step)
+    rows = store.rows(_LAST_TO_END.format(_HOLDS_STEP_OPEN), closed, step)
     for _ in range(_MAX_CHAIN):
         if not rows or rows[0]["ended"] <= since:
             break
         awaited = rows[0]
         started = awaited["started"]
-        path = clip(_activity(log, awaited), started, awaited["ended"]) + path
-        published = published_at(log, awaited["version"])
-        rows = log.rows(_LAST_TO_END.format("group_id != ?"), started, awaited["group_id"])
+        path = clip(_activity(store, awaited), started, awaited["ended"]) + path
+        published = published_at(store, awaited["version"])
+        rows = store.rows(_LAST_TO_END.format("group_id != ?"), started, awaited["group_id"])
         if rows and not published < rows[0]["ended"] > started - _PROMPT_SECONDS:
             rows = []
         replaces = rows and rows[0]["state"] in ("failed", "filtered")
@@ -43,14 +43,14 @@ def awaited_path(log: RunLog, step: int, since: float, closed: float) -> list[St
     return clip(path, since, closed)
 
 
-def published_at(log: RunLog, version: int) -> float:
+def published_at(store: RunStore, version: int) -> float:
     """When the version was published. 0 for version 0."""
-    metrics = log.value("SELECT metrics FROM steps WHERE step = ?", version)
+    metrics = store.value("SELECT metrics FROM steps WHERE step = ?", version)
     return json.loads(metrics)["time"] if metrics else 0.0
 
 
-def _activity(log: RunLog, row: sqlite3.Row) -> list[Stretch]:
-    episode = read_body(log, row["id"])
+def _activity(store: RunStore, row: sqlite3.Row) -> list[Stretch]:
+    episode = read_body(store, row["id"])
     return [
         stretch._replace(environment=row["environment"], group=row["group_id"], episode=row["idx"])
         for stretch in flatten(episode.spans)

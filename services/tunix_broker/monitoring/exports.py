@@ -12,7 +12,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 
@@ -35,11 +35,11 @@ def scalars(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
 
 def new_lines(run_dir: Path, seen: dict[str, int]) -> Iterator[tuple[str, Line]]:
     """Yields each line after the steps in `seen`, by table, with its prefix. Keeps `seen` current."""
-    with contextlib.closing(RunLog(run_dir)) as log:
+    with contextlib.closing(RunStore(run_dir)) as store:
         for table, prefix in _PREFIXES.items():
             # A row at a time: a query left open by an export that hangs would make the WAL grow.
             query = f"SELECT step, metrics FROM {table} WHERE step > ? ORDER BY step LIMIT 1"
-            while (rows := log.rows(query, seen.get(table, -1))) and rows[0]["metrics"]:
+            while (rows := store.rows(query, seen.get(table, -1))) and rows[0]["metrics"]:
                 yield prefix, json.loads(rows[0]["metrics"])
                 seen[table] = rows[0]["step"]
 
@@ -94,9 +94,9 @@ class WeightsAndBiases:
 
         config, settings = self._config, self._config.telemetry.wandb
         assert settings is not None
-        with contextlib.closing(RunLog(config.run_dir)) as log:
-            began = log.value("SELECT min(time) FROM configs")
-            recorded = log.config() or {}
+        with contextlib.closing(RunStore(config.run_dir)) as store:
+            began = store.value("SELECT min(time) FROM configs")
+            recorded = store.config() or {}
         run = wandb.init(
             project=settings.project,
             entity=settings.entity,

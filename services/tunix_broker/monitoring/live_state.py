@@ -11,7 +11,7 @@ _SILENT_SECONDS = 15
 _MAX_EPISODES = 100
 
 
-class Situation:
+class LiveState:
     def __init__(self, run: Run, now: float) -> None:
         self._run = run
         self._before = now
@@ -19,9 +19,9 @@ class Situation:
 
     def describe(self, now: float) -> dict[str, Any]:
         run, admission, progress = self._run, self._run.admission, self._run.progress()
-        leases = run.collection.leases
+        leases = run.dispatcher.leases
         # The broker starts a group as soon as it may, unless no worker has room.
-        full = bool(leases.workers) and admission.can_start and run.collection.tasks_left
+        full = bool(leases.workers) and admission.can_start and run.dispatcher.tasks_left
         if progress.state == WatchResponse.STATE_RUNNING:
             self._workers_full.add(full, max(now - self._before, 0))
             run.monitor.forget_silent(since=now - _SILENT_SECONDS)
@@ -42,7 +42,7 @@ class Situation:
     def _awaited_episodes(self, now: float) -> list[dict[str, Any]]:
         """The running episodes of the groups that could fill the open step, oldest first."""
         run, admission = self._run, self._run.admission
-        groups = run.collection.leases.groups
+        groups = run.dispatcher.leases.groups
         versions = [s.report.gauges.get("version", 0) for s in run.monitor.of("sampler")]
         running = [e for worker in run.monitor.of("rollout") for e in worker.report.episodes]
         awaited: list[dict[str, Any]] = []

@@ -14,8 +14,8 @@ from typing import Any
 from tunix_broker.metrics.steps import environment_figures, episode_figures, generated_since
 from tunix_broker.monitoring.critical_path import awaited_path, published_at
 from tunix_broker.monitoring.intervals import Stretch, clip, explain, gaps, seconds_by_cause
-from tunix_broker.monitoring.replicas import Replica
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.monitoring.replicas import ReplicaHistory
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import StoredSpan
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import StepApplied
@@ -29,10 +29,10 @@ _log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, config: RunConfig, log: RunLog) -> None:
+    def __init__(self, config: RunConfig, store: RunStore) -> None:
         self._config = config
-        self._log = log
-        self.replicas: dict[str, Replica] = {}
+        self._store = store
+        self.replicas: dict[str, ReplicaHistory] = {}
         self.unsaved: deque[StoredSpan] = deque(maxlen=_MAX_UNSAVED)
         self._path: list[Stretch] = []
         """What the open step was waiting for, as far back as some sampler is not accounted for."""
@@ -44,7 +44,7 @@ class Monitor:
         if not all(map(math.isfinite, numbers)):
             return
         if report.replica not in self.replicas:
-            self.replicas[report.replica] = Replica(report)
+            self.replicas[report.replica] = ReplicaHistory(report)
         self.replicas[report.replica].hear(report)
         self.unsaved.extend(
             StoredSpan(report.service, report.replica, span.name, span.start, span.end, span.detail)
@@ -55,7 +55,7 @@ class Monitor:
     def forget_silent(self, since: float) -> None:
         self.replicas = {name: r for name, r in self.replicas.items() if r.report.time > since}
 
-    def of(self, service: str) -> list[Replica]:
+    def of(self, service: str) -> list[ReplicaHistory]:
         return [replica for replica in self.replicas.values() if replica.report.service == service]
 
     def step_figures(self, applied: StepApplied) -> dict[str, Any]:
@@ -69,18 +69,18 @@ class Monitor:
             return {}
 
     def _step_figures(self, applied: StepApplied) -> dict[str, Any]:
-        log, step = self._log, applied.step
-        closed = log.value("SELECT closed FROM steps WHERE step = ?", step)
-        opened = log.value("SELECT closed FROM steps WHERE step = ?", step - 1) or 0
-        self._path = self._path[-_MAX_PATH:] + awaited_path(log, step, opened, closed)
+        store, step = self._store, applied.step
+        closed = store.value("SELECT closed FROM steps WHERE step = ?", step)
+        opened = store.value("SELECT closed FROM steps WHERE step = ?", step - 1) or 0
+        self._path = self._path[-_MAX_PATH:] + awaited_path(store, step, opened, closed)
         seconds, idle = self._trainer_time(applied.spans)
         samplers = self._sampler_time(closed)
         accounted = min((sampler.accounted for sampler in self.of("sampler")), default=closed)
         self._path = clip(self._path, accounted, closed)
 
-        trained = log.trained_episodes(step)
-        generated = generated_since(log, published_at(log, step - 1))
-        tokens = log.value("SELECT total(tokens) FROM micro_batches WHERE step = ?", step)
+        trained = store.trained_episodes(step)
+        generated = generated_since(store, published_at(store, step - 1))
+        tokens = store.value("SELECT total(tokens) FROM micro_batches WHERE step = ?", step)
         # Of a trainer's several hosts, only the first reports its FLOPs.
         first_hosts = [r for r in self.of("trainer") if "flops_per_token" in r.report.gauges]
         trainer = max(first_hosts or self.of("trainer"), key=lambda r: r.report.time, default=None)
@@ -152,7 +152,7 @@ class Monitor:
                 }
         return figures
 
-    def _keep(self, replica: Replica, idle: Sequence[Stretch]) -> None:
+    def _keep(self, replica: ReplicaHistory, idle: Sequence[Stretch]) -> None:
         report = replica.report
         self.unsaved.extend(
             StoredSpan(report.service, report.replica, f"idle: {s.cause}", s.start, s.end, _who(s))

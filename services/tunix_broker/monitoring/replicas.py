@@ -29,7 +29,7 @@ class RecentMean:
         return self._sum / self._seconds if self._seconds else 0.0
 
 
-class Replica:
+class ReplicaHistory:
     def __init__(self, report: ReportRequest) -> None:
         self.report = report
         self.cpu = RecentMean()

@@ -17,10 +17,10 @@ from urllib.parse import unquote
 import grpc
 
 from tunix_broker.monitoring import exports
-from tunix_broker.monitoring.live_state import Situation
+from tunix_broker.monitoring.live_state import LiveState
 from tunix_broker.monitoring.views import read_view
 from tunix_broker.run import Run
-from tunix_broker.store.span_store import StoredSpan, StoreWriter
+from tunix_broker.store.span_store import SpanWriter, StoredSpan
 from tunix_common.config import RunConfig
 from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import InputError
@@ -64,14 +64,14 @@ class _Writer:
             self.failing = True
 
 
-class Monitoring(telemetry_pb2_grpc.TelemetryServiceServicer):
+class TelemetryService(telemetry_pb2_grpc.TelemetryServiceServicer):
     def __init__(self, config: RunConfig, run: Run, server: Server) -> None:
         self._config = config
         self._run = run
         self._monitor = run.monitor
-        self._situation = Situation(run, time.time())
-        self._store = StoreWriter(config.run_dir, config.telemetry.max_spans)
-        self._store_writer = _Writer("telemetry.db")
+        self._situation = LiveState(run, time.time())
+        self._spans = SpanWriter(config.run_dir, config.telemetry.max_spans)
+        self._spans_writer = _Writer("telemetry.db")
         figures = exports.PrometheusFigures(config.run_dir, run.admission.published)
         recorder.current.get().collectors.append(figures)
         self._exports: list[tuple[Any, _Writer]] = [(figures, _Writer("Prometheus's figures"))]
@@ -81,7 +81,7 @@ class Monitoring(telemetry_pb2_grpc.TelemetryServiceServicer):
             self._exports.append((exports.WeightsAndBiases(config), _Writer("Weights & Biases")))
         recorder.gauge("version", lambda: run.admission.published)
         recorder.gauge("depth", lambda: run.admission.depth)
-        recorder.gauge("running_groups", lambda: len(run.collection.leases.groups))
+        recorder.gauge("running_groups", lambda: len(run.dispatcher.leases.groups))
         server.add(
             self,
             telemetry_pb2_grpc.add_TelemetryServiceServicer_to_server,
@@ -98,23 +98,23 @@ class Monitoring(telemetry_pb2_grpc.TelemetryServiceServicer):
                 await asyncio.sleep(_WRITE_SECONDS)
         finally:
             self._write(final=True)
-            writers = [self._store_writer, *(writer for _, writer in self._exports)]
+            writers = [self._spans_writer, *(writer for _, writer in self._exports)]
             wait([writer.last for writer in writers], timeout=_LAST_WRITE_SECONDS)
 
     def _write(self, final: bool) -> None:
-        if final or self._store_writer.last.done():
+        if final or self._spans_writer.last.done():
             try:
                 self._write_situation(final)
             except Exception:
                 _log.exception("the run's situation cannot be described, and training goes on")
         # The figures change only when a step is published or an evaluation ends.
-        progress = self._run.admission.published, len(self._run.collection.evaluations.open)
+        progress = self._run.admission.published, len(self._run.dispatcher.evaluations.open)
         for export, writer in self._exports:
             if final or (writer.last.done() and (writer.failing or writer.progress != progress)):
                 writer.progress = progress
                 writer.submit(export.update)
         if final:
-            for target, writer in [(self._store, self._store_writer), *self._exports]:
+            for target, writer in [(self._spans, self._spans_writer), *self._exports]:
                 writer.submit(target.close)
 
     def _write_situation(self, final: bool) -> None:
@@ -123,10 +123,10 @@ class Monitoring(telemetry_pb2_grpc.TelemetryServiceServicer):
             situation["state"] = "stopped"
         spans = list(self._monitor.unsaved)
         self._monitor.unsaved.clear()
-        self._store_writer.submit(self._save, spans, situation)
+        self._spans_writer.submit(self._save, spans, situation)
 
     def _save(self, spans: list[StoredSpan], situation: dict[str, Any]) -> None:
-        self._store.write(spans, situation=situation)
+        self._spans.write(spans, situation=situation)
         exports.write_targets(self._config.run_dir, situation["replicas"])
 
     async def Report(self, request: ReportRequest, context: Context) -> ReportResponse:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunix_broker.monitoring.advice import advise
 from tunix_broker.monitoring.intervals import CAUSES
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import read_note
 
 _RECENT_STEPS = 10
@@ -24,15 +24,15 @@ _NO_SITUATION = {
 }
 
 
-def read_status(log: RunLog) -> dict[str, Any]:
-    config = log.config() or {}
+def read_status(store: RunStore) -> dict[str, Any]:
+    config = store.config() or {}
     environments = config.get("environments", [])
-    situation = read_note(log.run_dir, "situation") or dict(_NO_SITUATION)
+    situation = read_note(store.run_dir, "situation") or dict(_NO_SITUATION)
     if situation["state"] == "running" and time.time() - situation["time"] > _STALE_SECONDS:
         situation["state"] = "stopped"
     if situation["state"] != "running":
         situation["waiting_for"] = []
-    steps = _last(log, "steps", _RECENT_STEPS)
+    steps = _last(store, "steps", _RECENT_STEPS)
     # The first step also holds the start of the other services, and the first evaluation.
     recent = _sum_up([line for line in steps if line["step"] > 1] or steps)
     hosted = [environment["name"] for environment in environments if environment["class"]]
@@ -42,23 +42,23 @@ def read_status(log: RunLog) -> dict[str, Any]:
     if not config.get("telemetry", {}).get("enabled", True):
         advice = "There is no advice, because telemetry.enabled is false."
     return {
-        "run": log.run_dir.absolute().name,
+        "run": store.run_dir.absolute().name,
         "model": config.get("model"),
-        "published": log.published(),
+        "published": store.published(),
         "steps": config.get("train", {}).get("steps"),
         "groups_per_step": config.get("pipeline", {}).get("groups_per_step"),
         **situation,
         "advice": advice,
         "recent": recent,
         "last_step": steps[-1] if steps else None,
-        "last_evaluation": next(iter(_last(log, "evaluations", 1)), None),
-        "mix": _mix(log, environments),
+        "last_evaluation": next(iter(_last(store, "evaluations", 1)), None),
+        "mix": _mix(store, environments),
     }
 
 
-def _last(log: RunLog, table: str, count: int) -> list[dict[str, Any]]:
+def _last(store: RunStore, table: str, count: int) -> list[dict[str, Any]]:
     query = f"SELECT metrics FROM {table} WHERE metrics IS NOT NULL ORDER BY step DESC LIMIT ?"
-    return [json.loads(metrics) for (metrics,) in reversed(log.rows(query, count))]
+    return [json.loads(metrics) for (metrics,) in reversed(store.rows(query, count))]
 
 
 def _sum_up(steps: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
@@ -103,9 +103,9 @@ def _add(parts: Sequence[dict[str, Any]], busy: str) -> tuple[float, float, dict
     return seconds, share, {cause: sum(part["idle"][cause] for part in parts) for cause in CAUSES}
 
 
-def _mix(log: RunLog, environments: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+def _mix(store: RunStore, environments: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
     query = "SELECT environment, count(*) FROM groups WHERE step <= ? GROUP BY environment"
-    groups = Counter({row[0]: row[1] for row in log.rows(query, log.published())})
+    groups = Counter({row[0]: row[1] for row in store.rows(query, store.published())})
     weights = sum(environment["weight"] for environment in environments)
     return {
         e["name"]: {

@@ -16,14 +16,14 @@ from tunix_common.protos.broker_pb2 import (
 
 class WorkerConversation:
     def __init__(self, run: Run, send: Send) -> None:
-        self._collection = run.collection
+        self._dispatcher = run.dispatcher
         self._send = send
         self._worker = ""
 
     def hear(self, request: CollectRequest) -> None:
         if fault := find_status_fault(request.status):
             raise Refused(f"The worker's status is refused: {fault}.")
-        leases = self._collection.leases
+        leases = self._dispatcher.leases
         if not self._worker:
             if not request.status.worker:
                 raise Refused("The first message must be a WorkerStatus with a name.")
@@ -35,7 +35,7 @@ class WorkerConversation:
         worker.break_silence()
         if request.HasField("submit"):
             self._send(
-                CollectResponse(receipt=self._collection.submit(self._worker, request.submit))
+                CollectResponse(receipt=self._dispatcher.submit(self._worker, request.submit))
             )
         else:
             worker.hear(request.status)
@@ -44,7 +44,7 @@ class WorkerConversation:
                 leases.release_all(worker, lost=False)
 
     def hang_up(self) -> None:
-        self._collection.leases.disconnect(self._worker, self._send)
+        self._dispatcher.leases.disconnect(self._worker, self._send)
 
 
 class TrainerConversation:

@@ -10,7 +10,7 @@ from tunix_broker.scheduling.evaluations import Evaluations
 from tunix_broker.scheduling.leases import Leases
 from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
 from tunix_broker.store.records import Group
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks import Mix
 from tunix_broker.tasks.inputs import Inputs
 from tunix_common.algorithms.chosen import Grading
@@ -24,23 +24,23 @@ MAX_LOST_LEASES = 10
 _log = logging.getLogger(__name__)
 
 
-class Collection:
+class Dispatcher:
     def __init__(
-        self, config: RunConfig, log: RunLog, inputs: Inputs, admission: Admission
+        self, config: RunConfig, store: RunStore, inputs: Inputs, admission: Admission
     ) -> None:
         self._config = config
-        self._log = log
+        self._store = store
         self._vocabulary = inputs.vocabulary
         self._admission = admission
-        self._next_id = log.next_group_id()
+        self._next_id = store.next_group_id()
         self._environments = {environment.name for environment in config.environments}
-        running = log.groups("running")
+        running = store.groups("running")
         for group in running:
             if group.environment not in self._environments:
                 group.worker = None
         self.leases = Leases(config.pipeline.lease_timeout, running)
-        self.mix = Mix(config, inputs.tasks, log.groups_started())
-        self.evaluations = Evaluations(config, log, inputs.eval_tasks, running)
+        self.mix = Mix(config, inputs.tasks, store.groups_started())
+        self.evaluations = Evaluations(config, store, inputs.eval_tasks, running)
         self.grading = Grading(config.train)
         self.filtered = FilteredGroups(config)
         self._failures = FailedGroups()
@@ -67,7 +67,7 @@ class Collection:
         while (worker := self.leases.free_worker()) and (group := self._next_group()):
             if not self._give_up_if_hopeless(group):
                 self.leases.grant(group, worker)
-                self._log.record_lease(group)
+                self._store.record_lease(group)
 
     def _next_group(self) -> Group | None:
         if self.leases.unleased:
@@ -76,7 +76,7 @@ class Collection:
         if group:
             self._next_id += 1
             group.missing = set(range(group.size))
-            self._log.add_group(group)
+            self._store.add_group(group)
             self.leases.add(group)
         return group
 
@@ -97,7 +97,7 @@ class Collection:
     def submit(self, worker: str, submit: Submit) -> Receipt:
         episode = submit.episode
         receipt = Receipt(hold=Hold(group=episode.group, number=submit.lease), index=episode.index)
-        if self._log.has_episode(episode.group, episode.index):
+        if self._store.has_episode(episode.group, episode.index):
             return receipt
         group = self.leases.groups.get(episode.group)
         if group is None or (group.worker, group.lease) != (worker, submit.lease):
@@ -114,7 +114,7 @@ class Collection:
             receipt.refusal = fault
             self.leases.release(group)
         else:
-            self._store(group, episode)
+            self._add_episode(group, episode)
         return receipt
 
     def _give_up_if_hopeless(self, group: Group) -> bool:
@@ -128,17 +128,17 @@ class Collection:
             return False
         for index in sorted(group.missing):
             episode = Episode(group=group.id, index=index, status=Episode.STATUS_ERROR, error=error)
-            self._store(group, episode)
+            self._add_episode(group, episode)
         return True
 
-    def _store(self, group: Group, episode: Episode) -> None:
-        self._log.add_episode(episode)
+    def _add_episode(self, group: Group, episode: Episode) -> None:
+        self._store.add_episode(episode)
         self.leases.end_episode(group, episode.index)
         if not group.missing:
             self._end(group)
 
     def _end(self, group: Group) -> None:
-        outcomes = self._log.outcomes(group.id)
+        outcomes = self._store.outcomes(group.id)
         rewards = {row["idx"]: row["reward"] for row in outcomes if row["reward"] is not None}
         # A training episode that is left alone has nothing to be compared with.
         usable = len(rewards) >= min(group.size, 2 if group.evaluation is None else 1)
@@ -151,23 +151,25 @@ class Collection:
             self._failures.add(group, Counter(causes))
 
         if group.evaluation is not None:
-            self._log.end_group(group.id, "evaluated", {})
+            self._store.end_group(group.id, "evaluated", {})
             self.evaluations.group_ended(group.evaluation)
         elif usable:
             self._grade(group, rewards)
         else:
-            self._log.end_group(group.id, "failed", {})
+            self._store.end_group(group.id, "failed", {})
             self._admission.give_back(group.id)
 
     def _grade(self, group: Group, by_index: dict[int, float]) -> None:
         rewards = list(by_index.values())
         if self.grading.keeps(rewards):
             advantages = self.grading.advantages(rewards)
-            self._log.end_group(group.id, "finished", dict(zip(by_index, advantages, strict=True)))
+            self._store.end_group(
+                group.id, "finished", dict(zip(by_index, advantages, strict=True))
+            )
             self._admission.finish(group.id)
             self.filtered.clear()
         else:
-            self._log.end_group(group.id, "filtered", {})
+            self._store.end_group(group.id, "filtered", {})
             self._admission.give_back(group.id)
             self.filtered.add(group.environment, rewards)
 

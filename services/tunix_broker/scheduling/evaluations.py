@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tunix_broker.metrics.evaluations import evaluation_metrics
 from tunix_broker.store.records import Group
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 
 _log = logging.getLogger(__name__)
@@ -24,22 +24,22 @@ class Evaluations:
     def __init__(
         self,
         config: RunConfig,
-        log: RunLog,
+        store: RunStore,
         tasks: Mapping[str, Sequence[str]],
         running: Iterable[Group],
     ) -> None:
         self._config = config
-        self._log = log
+        self._store = store
         self._tasks = tasks
         counts = Counter(group.evaluation for group in running)
         self.open = {
-            step: _Evaluation(Counter(log.groups_started(step)), counts[step])
-            for step in log.open_evaluations()
+            step: _Evaluation(Counter(store.groups_started(step)), counts[step])
+            for step in store.open_evaluations()
         }
 
     def begin(self, step: int) -> None:
         """Starts the evaluation after `step`, unless there has been one."""
-        if self._tasks and step not in self.open and self._log.add_evaluation(step):
+        if self._tasks and step not in self.open and self._store.add_evaluation(step):
             self.open[step] = _Evaluation(Counter(), 0)
 
     def published(self, step: int) -> None:
@@ -73,8 +73,8 @@ class Evaluations:
         for step, evaluation in list(self.open.items()):
             unstarted = any(evaluation.started[name] < len(t) for name, t in self._tasks.items())
             if not unstarted and not evaluation.running:
-                metrics = evaluation_metrics(self._log, step, self._config.eval)
-                self._log.end_evaluation(step, metrics)
+                metrics = evaluation_metrics(self._store, step, self._config.eval)
+                self._store.end_evaluation(step, metrics)
                 del self.open[step]
 
     @property

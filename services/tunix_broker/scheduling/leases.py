@@ -15,7 +15,7 @@ _MAX_PATIENCE = 8
 
 
 @dataclass
-class Worker:
+class WorkerState:
     name: str
     send: Send | None = None
     capacity: int = 0
@@ -51,7 +51,7 @@ class Leases:
     def __init__(self, timeout: float, running: Iterable[Group]) -> None:
         self._timeout = timeout
         self.groups: dict[int, Group] = {}
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerState] = {}
         self.unleased: set[int] = set()
         for group in running:
             self.add(group)
@@ -61,11 +61,11 @@ class Leases:
         if group.worker is None:
             self.unleased.add(group.id)
         else:
-            self._attach(group, self.workers.setdefault(group.worker, Worker(group.worker)))
+            self._attach(group, self.workers.setdefault(group.worker, WorkerState(group.worker)))
 
     def connect(self, status: WorkerStatus, send: Send) -> None:
         """Takes a worker's first message, and settles which leases it holds."""
-        worker = self.workers.setdefault(status.worker, Worker(status.worker))
+        worker = self.workers.setdefault(status.worker, WorkerState(status.worker))
         worker.send, worker.patience, worker.given_up = send, 1, False
         held = {(hold.group, hold.number) for hold in status.holds}
         valid = {(group, self.groups[group].lease) for group in worker.groups}
@@ -105,18 +105,18 @@ class Leases:
                 self.release_all(worker, lost=False)
 
     @property
-    def live_workers(self) -> list[Worker]:
+    def live_workers(self) -> list[WorkerState]:
         return [w for w in self.workers.values() if w.send and not self._is_overdue(w)]
 
-    def _is_overdue(self, worker: Worker) -> bool:
+    def _is_overdue(self, worker: WorkerState) -> bool:
         return worker.silent_seconds > self._timeout * worker.patience
 
-    def free_worker(self) -> Worker | None:
+    def free_worker(self) -> WorkerState | None:
         free = [w for w in self.workers.values() if w.send and w.episodes < w.capacity]
         free = [worker for worker in free if worker.cut_off_seconds <= self._timeout]
         return min(free, key=lambda worker: worker.episodes, default=None)
 
-    def grant(self, group: Group, worker: Worker) -> None:
+    def grant(self, group: Group, worker: WorkerState) -> None:
         assert worker.send is not None
         self.unleased.remove(group.id)
         group.lease += 1
@@ -132,7 +132,7 @@ class Leases:
         )
         worker.send(CollectResponse(lease=lease))
 
-    def release_all(self, worker: Worker, *, lost: bool = True) -> None:
+    def release_all(self, worker: WorkerState, *, lost: bool = True) -> None:
         for group in list(worker.groups):
             self.release(self.groups[group], lost=lost)
 
@@ -166,7 +166,7 @@ class Leases:
         """The workers share the samplers, so their loads add up."""
         return sum(worker.sampler_load for worker in self.workers.values() if worker.send)
 
-    def _attach(self, group: Group, worker: Worker) -> None:
+    def _attach(self, group: Group, worker: WorkerState) -> None:
         group.worker = worker.name
         worker.groups.add(group.id)
         worker.episodes += len(group.missing)

@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.protos.episode_pb2 import Episode, Segment
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 
 
 def read_episodes(
-    log: RunLog,
+    store: RunStore,
     *,
     step: int | None = None,
     split: str | None = None,
@@ -28,10 +28,10 @@ def read_episodes(
     query = """SELECT episodes.*, episode, environment, task_json, evaluation, step
                FROM episodes JOIN groups ON group_id = groups.id JOIN bodies ON bodies.id = episodes.id
                WHERE episodes.id = ?"""
-    published = log.published()
+    published = store.published()
     values = {"step": step, "split": split, "last": -1 if last is None else last}
-    for id in reversed([id for (id,) in log.db.execute(chosen, values)]):
-        (row,) = log.rows(query, id)
+    for id in reversed([id for (id,) in store.db.execute(chosen, values)]):
+        (row,) = store.rows(query, id)
         episode = Episode.FromString(row["episode"])
         trained = row["advantage"] is not None and 0 < (row["step"] or 0) <= published
         yield {
@@ -55,9 +55,9 @@ def read_episodes(
         }
 
 
-def read_body(log: RunLog, id: int) -> Episode:
+def read_body(store: RunStore, id: int) -> Episode:
     """The episode with this row id, as its worker sent it."""
-    return Episode.FromString(log.value("SELECT episode FROM bodies WHERE id = ?", id))
+    return Episode.FromString(store.value("SELECT episode FROM bodies WHERE id = ?", id))
 
 
 def _segment(segment: Segment) -> dict[str, list[Any]]:

@@ -1,16 +1,16 @@
 """Mirrors the log's metrics into JSON Lines files, where each step stands exactly once."""
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 
 METRICS_FILE = "metrics.jsonl"
 EVALS_FILE = "evals.jsonl"
 
 
 class Journal:
-    def __init__(self, log: RunLog, table: str, file: str) -> None:
-        self._log = log
+    def __init__(self, store: RunStore, table: str, file: str) -> None:
+        self._store = store
         self._table = table
-        self._path = log.run_dir / file
+        self._path = store.run_dir / file
         self._step = -1
         # A crash can fall between the commit and the append, so each start writes the file anew.
         draft = self._path.with_suffix(".tmp")
@@ -26,7 +26,7 @@ class Journal:
     def _new_lines(self) -> str:
         lines = []
         query = f"SELECT step, metrics FROM {self._table} WHERE step > ? ORDER BY step"
-        for step, metrics in self._log.rows(query, self._step):
+        for step, metrics in self._store.rows(query, self._step):
             if metrics is None:
                 break
             self._step = step

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, Keys, differences, recipe
 from tunix_common.errors import InputError
@@ -23,33 +23,33 @@ def keys_of(config: RunConfig) -> dict[str, Any]:
     return config.model_dump(mode="json", by_alias=True, exclude={"network"})
 
 
-def record_config(log: RunLog, config: RunConfig) -> None:
-    check_changes(log, config)
+def record_config(store: RunStore, config: RunConfig) -> None:
+    check_changes(store, config)
     keys, model = keys_of(config), _fingerprint(config.model)
-    if (keys, model) != (log.config(), _recorded_fingerprint(log)):
-        first_step = (log.last_checkpoint() or [0])[0] + 1
-        log.db.execute(
+    if (keys, model) != (store.config(), _recorded_fingerprint(store)):
+        first_step = (store.last_checkpoint() or [0])[0] + 1
+        store.db.execute(
             "INSERT INTO configs (time, first_step, model, json) VALUES (?, ?, ?, ?)",
             (time.time(), first_step, model, json.dumps(keys)),
         )
 
 
-def keys_at(log: RunLog, step: int) -> dict[str, Any]:
+def keys_at(store: RunStore, step: int) -> dict[str, Any]:
     """The version of the run file that governs this step."""
     query = "SELECT json FROM configs WHERE first_step <= ? ORDER BY rowid DESC"
-    return dict(json.loads(log.value(query, step)))
+    return dict(json.loads(store.value(query, step)))
 
 
-def changes_since(log: RunLog, version: int, current: Keys) -> list[str]:
+def changes_since(store: RunStore, version: int, current: Keys) -> list[str]:
     """The keys in which the `current` recipe differs from that of any step after `version`."""
-    starts = log.rows("SELECT first_step FROM configs WHERE first_step > ?", version)
+    starts = store.rows("SELECT first_step FROM configs WHERE first_step > ?", version)
     steps = {version + 1, *(step for (step,) in starts)} if starts else set()
-    return sorted({key for s in steps for key in differences(recipe(keys_at(log, s)), current)})
+    return sorted({key for s in steps for key in differences(recipe(keys_at(store, s)), current)})
 
 
-def check_changes(log: RunLog, config: RunConfig) -> None:
-    old = log.config()
-    if old is None or not log.value("SELECT 1 FROM episodes WHERE reward IS NOT NULL"):
+def check_changes(store: RunStore, config: RunConfig) -> None:
+    old = store.config()
+    if old is None or not store.value("SELECT 1 FROM episodes WHERE reward IS NOT NULL"):
         return
     new = keys_of(config)
     before, after = recipe(old), recipe(new)
@@ -59,7 +59,7 @@ def check_changes(log: RunLog, config: RunConfig) -> None:
         for key in differences(before, after)
         if key not in TUNABLE
     ]
-    if _fingerprint(config.model) != _recorded_fingerprint(log):
+    if _fingerprint(config.model) != _recorded_fingerprint(store):
         problems.append(
             f"model: {config.model} does not hold the model that the run began with, "
             f"from {old['model']}."
@@ -70,7 +70,7 @@ def check_changes(log: RunLog, config: RunConfig) -> None:
             "that long."
         )
     query = "SELECT 1 FROM groups WHERE due IS NOT NULL AND state IN ('running', 'finished')"
-    if log.value(query) or log.groups_in(log.published() + 1):
+    if store.value(query) or store.groups_in(store.published() + 1):
         problems += _tightened(old["pipeline"], new["pipeline"])
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
@@ -92,8 +92,8 @@ def _tightened(old: Keys, new: Keys) -> list[str]:
     ]
 
 
-def _recorded_fingerprint(log: RunLog) -> str | None:
-    return log.value("SELECT model FROM configs ORDER BY rowid DESC")
+def _recorded_fingerprint(store: RunStore) -> str | None:
+    return store.value("SELECT model FROM configs ORDER BY rowid DESC")
 
 
 def _fingerprint(model: str) -> str:

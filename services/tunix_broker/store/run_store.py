@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tunix_broker.store.records import Group
-from tunix_broker.training.packing import Layout
+from tunix_broker.training.packing import BatchLayout
 from tunix_common.episodes import NOT_SAMPLED, status_name
 from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Bucket
@@ -22,18 +22,18 @@ from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.arrays import unpack_ints
 
 FORMAT_VERSION = 1
-LOG_FILE = "run.db"
+DATABASE_FILE = "run.db"
 PAGE_BYTES = 16384
 
 _GROUP_COLUMNS = "id, environment, task_json, seed, size, version, due, evaluation, lease, worker"
 
 
-class RunLog:
+class RunStore:
     def __init__(self, run_dir: Path, *, write: bool = False) -> None:
         self.run_dir = run_dir
-        path = run_dir.absolute() / LOG_FILE
+        path = run_dir.absolute() / DATABASE_FILE
         if not write and not path.is_file():
-            raise InputError(f"{run_dir} is not a run folder: it has no {LOG_FILE}.")
+            raise InputError(f"{run_dir} is not a run folder: it has no {DATABASE_FILE}.")
         try:
             self.db = sqlite3.connect(f"{path.as_uri()}?mode={'rwc' if write else 'ro'}", uri=True)
             self.db.row_factory = sqlite3.Row
@@ -177,7 +177,7 @@ class RunLog:
 
     # Steps
 
-    def add_layout(self, step: int, layout: Layout, tokens: int, unshared: int) -> None:
+    def add_layout(self, step: int, layout: BatchLayout, tokens: int, unshared: int) -> None:
         self._insert(
             "micro_batches",
             step=step,
@@ -189,9 +189,9 @@ class RunLog:
             unshared=unshared,
         )
 
-    def layouts(self, step: int) -> list[Layout]:
+    def layouts(self, step: int) -> list[BatchLayout]:
         return [
-            Layout(
+            BatchLayout(
                 Bucket(rows=row["rows"], length=row["length"], targets=row["targets"]),
                 [[tuple(key) for key in keys] for keys in json.loads(row["layout"])],
             )

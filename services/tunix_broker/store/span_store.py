@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-STORE_FILE = "telemetry.db"
+SPANS_FILE = "telemetry.db"
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -31,11 +31,11 @@ class StoredSpan(NamedTuple):
     detail: str
 
 
-class StoreWriter:
+class SpanWriter:
     """For the use of one thread. After a failure, the next write opens the database anew."""
 
     def __init__(self, run_dir: Path, max_spans: int) -> None:
-        self._path = run_dir / STORE_FILE
+        self._path = run_dir / SPANS_FILE
         self._max_spans = max_spans
         self._db: sqlite3.Connection | None = None
 
@@ -81,7 +81,7 @@ def read_spans(run_dir: Path, start: float, end: float, limit: int = -1) -> Iter
 
 
 def _select(run_dir: Path, query: str, *values: Any) -> Iterator[tuple[Any, ...]]:
-    uri = f"{(run_dir.absolute() / STORE_FILE).as_uri()}?mode=ro"
+    uri = f"{(run_dir.absolute() / SPANS_FILE).as_uri()}?mode=ro"
     with (
         contextlib.suppress(sqlite3.Error),
         contextlib.closing(sqlite3.connect(uri, uri=True)) as db,

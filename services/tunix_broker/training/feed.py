@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.training.packing import (
-    Key,
-    Layout,
-    Segment,
+    BatchLayout,
+    SegmentKey,
+    TrainingSegment,
     build_micro_batch,
     choose_layout,
     offers_enough,
@@ -30,10 +30,10 @@ _log = logging.getLogger(__name__)
 
 class Feed:
     def __init__(
-        self, config: RunConfig, log: RunLog, version: int, buckets: Sequence[Bucket]
+        self, config: RunConfig, store: RunStore, version: int, buckets: Sequence[Bucket]
     ) -> None:
         self._config = config
-        self._log = log
+        self._store = store
         self._buckets = list(buckets)
         self._places = {e.name: place for place, e in enumerate(config.environments)}
         self._grading = Grading(config.train)
@@ -42,12 +42,12 @@ class Feed:
     def _begin(self, step: int) -> None:
         self.step = step
         self._groups: set[int] = set()
-        self._pending: dict[Key, Segment] = {}
+        self._pending: dict[SegmentKey, TrainingSegment] = {}
         self._held_back: int | None = None
         """How many groups were loaded when a micro-batch was last found not to be full."""
-        self._logged = deque(self._log.layouts(step))
+        self._logged = deque(self._store.layouts(step))
         if any(layout.bucket not in self._buckets for layout in self._logged):
-            self._log.forget_layouts(step)
+            self._store.forget_layouts(step)
             self._logged.clear()
 
     def next(self, *, only_full: bool = False) -> TrainResponse | None:
@@ -61,7 +61,7 @@ class Feed:
                 self._load(group)
             return self._send(layout, is_new=False)
         self._load_joined_groups()
-        denominator = self._log.denominator(self.step)
+        denominator = self._store.denominator(self.step)
         if self._pending:
             may_wait = only_full and denominator is None
             if may_wait and self._held_back == len(self._groups):
@@ -80,7 +80,7 @@ class Feed:
 
     def _load_joined_groups(self) -> None:
         """Reads no more than the next micro-batch needs, so memory does not grow with the step."""
-        for group in self._log.groups_in(self.step):
+        for group in self._store.groups_in(self.step):
             if group not in self._groups:
                 if offers_enough(self._pending.values(), self._buckets[-1]):
                     return
@@ -88,13 +88,13 @@ class Feed:
 
     def _load(self, group: int) -> None:
         self._groups.add(group)
-        name = self._log.value("SELECT environment FROM groups WHERE id = ?", group)
+        name = self._store.value("SELECT environment FROM groups WHERE id = ?", group)
         place, kl = self._places.get(name, -1), self._config.train.kl > 0
-        for episode, advantage in self._log.episodes_with_signal(group, kl=kl):
+        for episode, advantage in self._store.episodes_with_signal(group, kl=kl):
             for segment in self._segments_of(episode, advantage):
                 self._pending[segment.key] = replace(segment, environment=place)
 
-    def _segments_of(self, episode: Episode, advantage: float) -> list[Segment]:
+    def _segments_of(self, episode: Episode, advantage: float) -> list[TrainingSegment]:
         segments = segments_of(episode, advantage, self._grading.weight)
         if self._config.train.ratio == "token" or len(segments) < 2:
             return segments
@@ -109,10 +109,10 @@ class Feed:
         )
         return segments
 
-    def _send(self, layout: Layout, is_new: bool) -> TrainResponse:
+    def _send(self, layout: BatchLayout, is_new: bool) -> TrainResponse:
         segments = {key: self._pending.pop(key) for keys in layout.rows for key in keys}
         batch, tokens = build_micro_batch(self.step, layout, segments)
         if is_new:
             unshared = sum(len(segment.tokens) for segment in segments.values())
-            self._log.add_layout(self.step, layout, tokens, unshared)
+            self._store.add_layout(self.step, layout, tokens, unshared)
         return TrainResponse(micro_batch=batch)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from tunix_broker.protocol.refusals import Refused, Replaced
 from tunix_broker.store.resuming import changes_since, keys_of
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import differences, recipe
 from tunix_common.protos.broker_pb2 import Checkpoint, Retain, TrainerHello
 
 
-class Trainers:
-    def __init__(self, config: RunConfig, log: RunLog) -> None:
+class Fencing:
+    def __init__(self, config: RunConfig, store: RunStore) -> None:
         self._config = config
-        self._log = log
+        self._store = store
         self._recipe = recipe(keys_of(config))
         self.checkpoints = self._logged_checkpoints()
         """Oldest first."""
@@ -37,28 +37,28 @@ class Trainers:
                 f"The trainer and the broker differ in {', '.join(keys)}. Restart both with the "
                 "same run file."
             )
-        if keys := changes_since(self._log, hello.version, self._recipe):
+        if keys := changes_since(self._store, hello.version, self._recipe):
             raise Refused(
                 f"The trainer starts from version {hello.version}, but some of the steps since were "
                 f"taken with another {' and '.join(keys)}. Put the last checkpoint back in "
                 f"{self._config.checkpoint_dir}."
             )
-        self._log.db.execute("INSERT OR IGNORE INTO trainers (name) VALUES (?)", (hello.trainer,))
-        if self._log.value("SELECT name FROM trainers ORDER BY id DESC") != hello.trainer:
+        self._store.db.execute("INSERT OR IGNORE INTO trainers (name) VALUES (?)", (hello.trainer,))
+        if self._store.value("SELECT name FROM trainers ORDER BY id DESC") != hello.trainer:
             raise Replaced("Another trainer has taken this one's place.")
 
     def record(self, checkpoint: Checkpoint) -> Retain:
         """Logs a complete checkpoint, forgets the surplus ones, and says which remain."""
-        log = self._log
-        writers = [name for (name,) in log.rows("SELECT name FROM trainers")]
-        if 0 < checkpoint.step <= log.published() and checkpoint.trainer in writers:
+        store = self._store
+        writers = [name for (name,) in store.rows("SELECT name FROM trainers")]
+        if 0 < checkpoint.step <= store.published() and checkpoint.trainer in writers:
             folder = f"{self._config.checkpoint_dir.rstrip('/')}/{checkpoint.trainer}"
-            if Path(folder).is_relative_to(log.run_dir):
-                folder = str(Path(folder).relative_to(log.run_dir))
-            log.db.execute(
+            if Path(folder).is_relative_to(store.run_dir):
+                folder = str(Path(folder).relative_to(store.run_dir))
+            store.db.execute(
                 "INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", (checkpoint.step, folder)
             )
-            log.db.execute(
+            store.db.execute(
                 """DELETE FROM checkpoints
                    WHERE step NOT IN (SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?)""",
                 (self._config.train.keep_checkpoints or -1,),
@@ -69,5 +69,5 @@ class Trainers:
     def _logged_checkpoints(self) -> list[Checkpoint]:
         return [
             Checkpoint(step=step, trainer=folder.rpartition("/")[2])
-            for step, folder in self._log.checkpoints()
+            for step, folder in self._store.checkpoints()
         ]

@@ -20,7 +20,7 @@ from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_floats, unpack_ints
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES
 
-Key = tuple[int, int, int]
+SegmentKey = tuple[int, int, int]
 """Names a segment: its group, its episode's index, and its place in the episode."""
 
 # A row chooses among this many of the oldest segments, which keeps packing linear in the step's size.
@@ -30,8 +30,8 @@ _SLOT_BYTES, _TARGET_BYTES, _FRAME_BYTES = 3 * 4, 7 * 4, 256
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
-    key: Key
+class TrainingSegment:
+    key: SegmentKey
     tokens: np.ndarray  # [length], up to the token that predicts the last target
     sources: np.ndarray  # [targets], indices into `tokens`
     targets: np.ndarray  # [targets]
@@ -49,12 +49,14 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     bucket: Bucket
-    rows: list[list[Key]]
+    rows: list[list[SegmentKey]]
 
 
-def segments_of(episode: Episode, advantage: float, weigh: Callable[[int], float]) -> list[Segment]:
+def segments_of(
+    episode: Episode, advantage: float, weigh: Callable[[int], float]
+) -> list[TrainingSegment]:
     """The episode's segments that have something to train. `weigh` takes its sampled tokens."""
     sampled = [np.flatnonzero(unpack_ints(s.versions) != NOT_SAMPLED) for s in episode.segments]
     weight = weigh(sum(map(len, sampled)))
@@ -63,7 +65,7 @@ def segments_of(episode: Episode, advantage: float, weigh: Callable[[int], float
         if len(where):
             tokens = unpack_ints(segment.tokens)
             segments.append(
-                Segment(
+                TrainingSegment(
                     key=(episode.group, episode.index, place),
                     tokens=tokens[: where[-1]],
                     sources=where - 1,
@@ -76,7 +78,7 @@ def segments_of(episode: Episode, advantage: float, weigh: Callable[[int], float
     return segments
 
 
-def tie(segments: Sequence[Segment], top: Bucket) -> list[Segment] | None:
+def tie(segments: Sequence[TrainingSegment], top: Bucket) -> list[TrainingSegment] | None:
     """Ties an episode's segments together, unless they are too much for one micro-batch."""
     if _with_episode([_Row() for _ in range(top.rows)], segments, top) is None:
         return None
@@ -87,11 +89,11 @@ def tie(segments: Sequence[Segment], top: Bucket) -> list[Segment] | None:
 class _Row:
     """A prefix tree that knows what one more segment would cost."""
 
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[TrainingSegment] = field(default_factory=list)
     length: int = 0
     targets: int = 0
 
-    def try_add(self, segment: Segment, bucket: Bucket) -> bool:
+    def try_add(self, segment: TrainingSegment, bucket: Bucket) -> bool:
         if self.targets + len(segment.targets) > bucket.targets:
             return False
         place = bisect.bisect(self.segments, segment.order, key=lambda other: other.order)
@@ -111,13 +113,15 @@ class _Row:
         return True
 
 
-def offers_enough(pending: Collection[Segment], top: Bucket) -> bool:
+def offers_enough(pending: Collection[TrainingSegment], top: Bucket) -> bool:
     """Whether these are more than a micro-batch, and leave each of its rows a choice."""
     spare = itertools.islice(pending, _LOOKAHEAD, None)
     return sum(len(segment.targets) for segment in spare) > top.rows * top.targets
 
 
-def choose_layout(pending: Sequence[Segment], buckets: Sequence[Bucket], *, final: bool) -> Layout:
+def choose_layout(
+    pending: Sequence[TrainingSegment], buckets: Sequence[Bucket], *, final: bool
+) -> BatchLayout:
     """The fullest micro-batch that the top bucket allows, in the smallest bucket that holds it.
 
     `final` says that no segment will follow these. They then go into two smaller buckets, of which
@@ -142,7 +146,7 @@ def choose_layout(pending: Sequence[Segment], buckets: Sequence[Bucket], *, fina
     return _layout(bucket, rows)
 
 
-def _within_a_message(pending: Sequence[Segment], top: Bucket) -> Sequence[Segment]:
+def _within_a_message(pending: Sequence[TrainingSegment], top: Bucket) -> Sequence[TrainingSegment]:
     """The oldest segments, as many as one message could carry, with no tied episode cut in two."""
     room = MAX_MESSAGE_BYTES - message_bytes(top, targets=0)
     for count, segment in enumerate(pending):
@@ -158,11 +162,13 @@ def message_bytes(bucket: Bucket, targets: int) -> int:
     return _FRAME_BYTES + _SLOT_BYTES * bucket.rows * bucket.length + _TARGET_BYTES * targets
 
 
-def _fill(pending: Sequence[Segment], bucket: Bucket) -> tuple[list[Segment], list[_Row]]:
+def _fill(
+    pending: Sequence[TrainingSegment], bucket: Bucket
+) -> tuple[list[TrainingSegment], list[_Row]]:
     """First fit: tied segments, then the groups of the longest segments, each kept together."""
-    placed: list[Segment] = []
+    placed: list[TrainingSegment] = []
     rows = [_Row() for _ in range(bucket.rows)]
-    episodes: dict[tuple[int, int], list[Segment]] = {}
+    episodes: dict[tuple[int, int], list[TrainingSegment]] = {}
     for segment in pending:
         if segment.tied:
             episodes.setdefault(segment.key[:2], []).append(segment)
@@ -170,7 +176,7 @@ def _fill(pending: Sequence[Segment], bucket: Bucket) -> tuple[list[Segment], li
         rows = _with_episode(rows, episode, bucket) or rows
 
     pending = [segment for segment in pending if not segment.tied]
-    window: list[Segment] = []
+    window: list[TrainingSegment] = []
     taken = 0
     for row in rows:
         room = _LOOKAHEAD - len(window)
@@ -186,7 +192,7 @@ def _fill(pending: Sequence[Segment], bucket: Bucket) -> tuple[list[Segment], li
 
 
 def _with_episode(
-    rows: list[_Row], segments: Sequence[Segment], bucket: Bucket
+    rows: list[_Row], segments: Sequence[TrainingSegment], bucket: Bucket
 ) -> list[_Row] | None:
     """A copy of the rows that has all these segments too, if they all fit."""
     rows = [replace(row, segments=list(row.segments)) for row in rows]
@@ -196,12 +202,12 @@ def _with_episode(
     return rows
 
 
-def _layout(bucket: Bucket, rows: list[_Row]) -> Layout:
-    return Layout(bucket, [[segment.key for segment in row.segments] for row in rows])
+def _layout(bucket: Bucket, rows: list[_Row]) -> BatchLayout:
+    return BatchLayout(bucket, [[segment.key for segment in row.segments] for row in rows])
 
 
 def build_micro_batch(
-    step: int, layout: Layout, segments: Mapping[Key, Segment]
+    step: int, layout: BatchLayout, segments: Mapping[SegmentKey, TrainingSegment]
 ) -> tuple[MicroBatch, int]:
     """Returns the arrays for a layout, and how many of its tokens are not padding."""
     shape = (layout.bucket.rows, layout.bucket.length)

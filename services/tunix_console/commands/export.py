@@ -60,10 +60,10 @@ def export(
 
 
 def _from_log(run_dir: Path) -> tuple[dict[str, Any], tuple[int, str]]:
-    from tunix_broker.store.run_store import RunLog
+    from tunix_broker.store.run_store import RunStore
 
-    with contextlib.closing(RunLog(run_dir)) as log:
-        config, checkpoint, published = log.config(), log.last_checkpoint(), log.published()
+    with contextlib.closing(RunStore(run_dir)) as store:
+        config, checkpoint, published = store.config(), store.last_checkpoint(), store.published()
     if config is None or checkpoint is None:
         raise InputError(f"{run_dir} has no checkpoint yet.")
     if checkpoint[0] < published:

@@ -9,7 +9,7 @@ import typer
 from tunix_console.commands import Overrides, RunFile
 
 if TYPE_CHECKING:
-    from tunix_trainer.planning.plan import Plan
+    pass
 
 
 def plan(
@@ -43,7 +43,7 @@ def plan(
     raise typer.Exit(0 if made.fits else 1)
 
 
-def _report(made: "Plan", advice: list[str]) -> dict[str, Any]:
+def _report(made: "MemoryPlan", advice: list[str]) -> dict[str, Any]:
     chip = made.tpu.chip
     parts = made.held | {"working memory": made.working}
     return {

@@ -26,7 +26,7 @@ def play(
     from tunix_broker.tasks.inputs import open_source
     from tunix_common.config import load_run_file
     from tunix_common.protos.environment_pb2 import Reset
-    from tunix_console.debug.play import rehearse
+    from tunix_console.debug.play import play_episode
     from tunix_console.views.transcripts import plain_console
 
     config = load_run_file(run_file, overrides or [])
@@ -43,4 +43,4 @@ def play(
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` line editing.
     reset = Reset(environment=environment.name, task_json=tasks[task - 1], seed=seed)
-    rehearse(config, environment, reset, plain_console())
+    play_episode(config, environment, reset, plain_console())

@@ -31,8 +31,8 @@ def replay(
     if output and output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another.")
     all_equal = True
-    with contextlib.closing(ReadOnlyLog(run_dir)) as log:
-        run = Replay(log, start)
+    with contextlib.closing(ReadOnlyLog(run_dir)) as store:
+        run = Replay(store, start)
         origin = f"the checkpoint of step {run.start}" if run.start else "the model"
         print(f"Replaying from {origin} to step {run.end}", flush=True)
         for step, gap in run.compare():

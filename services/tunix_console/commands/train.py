@@ -76,18 +76,18 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfi
 def _summarize(run_dir: Path) -> None:
     from tunix_broker.store.episodes import read_episodes
     from tunix_broker.store.journals import EVALS_FILE
-    from tunix_broker.store.run_store import RunLog
+    from tunix_broker.store.run_store import RunStore
     from tunix_console.views.progress import describe_score
     from tunix_console.views.transcripts import plain_console, show_episode
 
     console = plain_console()
     console.print()
-    with contextlib.closing(RunLog(run_dir)) as log:
+    with contextlib.closing(RunStore(run_dir)) as store:
         # The very last to end is likelier than others to have gone wrong, so show a middling one.
-        graded = [e for e in read_episodes(log, last=100) if e["reward"] is not None]
+        graded = [e for e in read_episodes(store, last=100) if e["reward"] is not None]
         if graded:
             show_episode(console, sorted(graded, key=lambda e: e["reward"])[len(graded) // 2])
-        checkpoint = log.last_checkpoint()
+        checkpoint = store.last_checkpoint()
     scores = [json.loads(line) for line in (run_dir / EVALS_FILE).read_text().splitlines()]
     for score in scores[:1] + scores[1:][-1:]:
         when = f"after step {score['step']}" if score["step"] else "before training"

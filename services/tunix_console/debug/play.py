@@ -28,13 +28,13 @@ from tunix_common.protos.environment_pb2 import (
 from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
 from tunix_console.views.transcripts import printable, show_message
-from tunix_environment.instance import Player, load_environment
-from tunix_rollout.agent_adapter import Dialogue, load_agent, turn_limit
+from tunix_environment.instance import Instance, load_environment
+from tunix_rollout.agent_adapter import AgentAdapter, load_agent, turn_limit
 
 Ask = Callable[[PlayRequest], PlayResponse]
 
 
-def rehearse(
+def play_episode(
     config: RunConfig, environment: EnvironmentConfig, reset: Reset, console: Console
 ) -> None:
     make_agent = load_agent(environment)
@@ -43,7 +43,9 @@ def rehearse(
     # The loop runs only while the environment does, so that Ctrl-C reaches the prompt.
     with asyncio.Runner() as runner, _open(environment, runner) as ask:
         outcome = ask(PlayRequest(reset=reset)).outcome
-        dialogue = Dialogue(environment, make_agent, reset.task_json, outcome, takes_tools=False)
+        dialogue = AgentAdapter(
+            environment, make_agent, reset.task_json, outcome, takes_tools=False
+        )
         screen = _Screen(console)
         screen.show(dialogue.messages())
         turns_left = turn_limit(config.rollout_of(environment).max_turns, outcome)
@@ -121,7 +123,7 @@ def _open(
 
 @contextlib.contextmanager
 def _hosted(environment: EnvironmentConfig, runner: asyncio.Runner) -> Iterator[Ask]:
-    player = Player(load_environment(environment))
+    player = Instance(load_environment(environment))
     try:
         yield lambda request: runner.run(player.answer(request))
     finally:

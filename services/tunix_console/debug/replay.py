@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from tunix_broker.store.resuming import keys_at
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.training.feed import Feed
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, differences, recipe
@@ -24,7 +24,7 @@ from tunix_trainer.export import export
 from tunix_trainer.learning.learner import Learner
 
 
-class ReadOnlyLog(RunLog):
+class ReadOnlyLog(RunStore):
     """Steps that were laid out for another mesh are packed anew, and that is not recorded."""
 
     def add_layout(self, *_: Any, **__: Any) -> None:
@@ -35,12 +35,12 @@ class ReadOnlyLog(RunLog):
 
 
 class Replay:
-    def __init__(self, log: ReadOnlyLog, start: int | None) -> None:
-        self._log = log
-        self.end = log.published()
+    def __init__(self, store: ReadOnlyLog, start: int | None) -> None:
+        self._store = store
+        self.end = store.published()
         if not self.end:
-            raise InputError(f"{log.run_dir} has no step to replay yet.")
-        self._kept = {step: folder for step, folder in log.checkpoints() if _exists(step, folder)}
+            raise InputError(f"{store.run_dir} has no step to replay yet.")
+        self._kept = {step: folder for step, folder in store.checkpoints() if _exists(step, folder)}
         earlier = [step for step in self._kept if step < self.end]
         self.start = min(earlier, default=0) if start is None else start
         if self.start not in (0, *self._kept):
@@ -61,7 +61,7 @@ class Replay:
                 self._learner = Learner(config, model)
                 self._learner.load_frozen(tensors)
                 self._learner.state, self._learner.version = state, step - 1
-            feed = Feed(config, self._log, step - 1, self._learner.buckets)
+            feed = Feed(config, self._store, step - 1, self._learner.buckets)
             while (message := feed.next()) and message.HasField("micro_batch"):
                 self._learner.accumulate(message.micro_batch)
             assert message is not None
@@ -98,7 +98,7 @@ class Replay:
 
     def _config_of(self, step: int) -> RunConfig:
         """The last run file, whose paths are the likeliest to be right, with this step's settings."""
-        keys, then = self._log.config() or {}, keys_at(self._log, step)
+        keys, then = self._store.config() or {}, keys_at(self._store, step)
         changed = TUNABLE.intersection(differences(recipe(then), recipe(keys)))
         names = [key.removeprefix("train.") for key in changed] + ["steps", "epochs", "buckets"]
         keys["train"] |= {name: then["train"][name] for name in [*names, "remat", "mesh"]}
@@ -112,7 +112,7 @@ class Replay:
             return RunConfig.model_validate(keys)
         except ValidationError as error:
             raise InputError(
-                f"The run file that {self._log.run_dir} records does not work here: "
+                f"The run file that {self._store.run_dir} records does not work here: "
                 f"{error.errors()[0]['msg']}. If the project has moved, resume the run there once."
             ) from error
 

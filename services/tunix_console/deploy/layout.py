@@ -12,7 +12,7 @@ _ENVIRONMENT_PREFIX = "environment-"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     namespace: str
     overlay: str
     """The folder in `k8s/overlays` to start from."""
@@ -24,13 +24,13 @@ class Layout:
     """A `gs://` folder, or None for a volume."""
 
 
-def plan_layout(config: RunConfig) -> Layout:
+def plan_layout(config: RunConfig) -> ClusterLayout:
     deploy = config.deploy
     trainer = node_pool("deploy.trainer", deploy.trainer)
     sampler = node_pool("deploy.sampler", deploy.sampler)
     namespace = _namespace(config)
     _check_name("deploy.name", namespace, _LONGEST_NAME)
-    layout = Layout(
+    layout = ClusterLayout(
         namespace,
         _overlay(config, trainer, sampler),
         trainer,

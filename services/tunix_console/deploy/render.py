@@ -9,7 +9,7 @@ from tunix_common.config import RunConfig
 from tunix_common.config.deploy import Pods, Replicated
 from tunix_common.errors import InputError
 from tunix_console.deploy import objects
-from tunix_console.deploy.layout import Layout, plan_layout
+from tunix_console.deploy.layout import ClusterLayout, plan_layout
 from tunix_console.deploy.objects import Object, job_specs, named, pod_spec, substitute, workload
 from tunix_console.deploy.run_file import deployed_run_file
 from tunix_console.deploy.sandboxes import with_sandboxes
@@ -106,7 +106,7 @@ def _mount_secrets(pod: Object, secrets: list[str]) -> None:
         pod["containers"][0]["volumeMounts"].append(mount)
 
 
-def _fit_storage(found: list[Object], config: RunConfig, layout: Layout) -> None:
+def _fit_storage(found: list[Object], config: RunConfig, layout: ClusterLayout) -> None:
     for claim in workload(found, "broker")["spec"]["volumeClaimTemplates"] + named(
         found, "checkpoints"
     ):
@@ -127,7 +127,7 @@ def _set_variable(pod: Object, name: str, value: str) -> None:
     pod["containers"][0]["env"].append({"name": name, "value": value})
 
 
-def _fit_trainer(trainer: Object, config: RunConfig, layout: Layout) -> None:
+def _fit_trainer(trainer: Object, config: RunConfig, layout: ClusterLayout) -> None:
     is_set = trainer["kind"] == "JobSet"
     policy = trainer["spec"]["failurePolicy"] if is_set else trainer["spec"]
     policy["maxRestarts" if is_set else "backoffLimit"] = config.faults.max_restarts
@@ -172,7 +172,9 @@ def _replicate(
     return [scaler]
 
 
-def _with_environments(found: list[Object], config: RunConfig, layout: Layout) -> list[Object]:
+def _with_environments(
+    found: list[Object], config: RunConfig, layout: ClusterLayout
+) -> list[Object]:
     pods = config.deploy.environment
     pattern = [one for one in named(found, "environment") if one["kind"] != "NetworkPolicy"]
     found = [one for one in found if one not in pattern]

@@ -10,12 +10,12 @@ from tunix_common.config import RunConfig
 from tunix_common.config.base import Typed
 from tunix_common.errors import InputError
 from tunix_console.deploy import objects
-from tunix_console.deploy.layout import Layout
+from tunix_console.deploy.layout import ClusterLayout
 
 PORT = 7400
 
 
-def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: Layout) -> str:
+def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLayout) -> str:
     """`keys` are the run file's, with its overrides. Its paths stay relative to the project."""
     (base,) = objects.read("base/run.yaml")
     hosts = {name: f"{service}:{PORT}" for name, service in layout.environments.items()}

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tunix_broker.store.resuming import check_changes
-from tunix_broker.store.run_store import LOG_FILE, RunLog
+from tunix_broker.store.run_store import DATABASE_FILE, RunStore
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_REMOVED, InputError
 from tunix_common.protos import broker_pb2_grpc
@@ -36,9 +36,9 @@ def launch(config: RunConfig, run_file: Path, overrides: Sequence[str], progress
             return True
 
     with sole_use(config.run_dir):
-        if (config.run_dir / LOG_FILE).exists():
-            with contextlib.closing(RunLog(config.run_dir, write=True)) as log:
-                check_changes(log, config)
+        if (config.run_dir / DATABASE_FILE).exists():
+            with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
+                check_changes(store, config)
         processes = plan_processes(config, run_file, overrides)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:

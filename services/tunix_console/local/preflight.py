@@ -21,7 +21,7 @@ from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.user_code.loading import load_object
 from tunix_console.views.transcripts import printable
 from tunix_environment.instance import load_environment
-from tunix_rollout.agent_adapter import Dialogue, load_agent
+from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_sampler.engines.registry import check_installed
 
 
@@ -96,7 +96,7 @@ def _check_prompt(environment: EnvironmentConfig, key: str, task: str) -> None:
     """A built-in environment shows the agent its task, so a misnamed column can be caught here."""
     if environment.cls and load_object(environment.cls) in (TaskEnvironment, ToolEnvironment):
         try:
-            Dialogue(environment, load_agent(environment), task, Outcome(json=task), False)
+            AgentAdapter(environment, load_agent(environment), task, Outcome(json=task), False)
         except Exception as error:
             raise InputError(
                 f"{getattr(environment, key)}: the agent cannot read the first task: {error}. To "

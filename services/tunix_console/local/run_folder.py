@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from tunix_broker.store.run_store import LOG_FILE, RunLog
+from tunix_broker.store.run_store import DATABASE_FILE, RunStore
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.user_code.loading import map_references
@@ -45,7 +45,7 @@ def sole_use(run_dir: Path) -> Iterator[None]:
 def set_aside(config: RunConfig, run_file: Path) -> Path | None:
     """Renames the run folder to NAME.1, or NAME.2 and so on. Returns None if it holds no run."""
     run_dir = config.run_dir
-    if not (run_dir / LOG_FILE).exists():
+    if not (run_dir / DATABASE_FILE).exists():
         return None
     sources = [s for e in config.environments for s in (e.tasks, e.eval_tasks) if s and s.file]
     needed = [run_file.resolve(), Path.cwd(), config.model, *sources, *_code_files(config)]
@@ -54,8 +54,8 @@ def set_aside(config: RunConfig, run_file: Path) -> Path | None:
             raise InputError(
                 f"--fresh would move {run_dir}, which holds {path}. Change run_dir instead."
             )
-    with contextlib.closing(RunLog(run_dir)) as log:
-        earlier = (log.config() or {}).get("train", {}).get("checkpoint_dir")
+    with contextlib.closing(RunStore(run_dir)) as store:
+        earlier = (store.config() or {}).get("train", {}).get("checkpoint_dir")
     if earlier == config.checkpoint_dir and not Path(earlier).is_relative_to(run_dir):
         raise InputError(
             f"train.checkpoint_dir: {earlier} holds the old run's checkpoints. "
@@ -82,7 +82,7 @@ def report_changes(
         except (FileNotFoundError, ValueError):
             before = now
         changed = [name for name in now if before.get(name) != now[name]]
-        if changed and (config.run_dir / LOG_FILE).exists():
+        if changed and (config.run_dir / DATABASE_FILE).exists():
             warn(
                 f"changed since this run last started: {', '.join(changed)}. The run resumes, and "
                 "keeps its earlier episodes and scores. To start again, add --fresh."

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from tunix_broker.store.episodes import read_episodes
 from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
-from tunix_broker.store.run_store import RunLog
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import WatchResponse
 from tunix_console.views.transcripts import show_episode
@@ -101,8 +101,8 @@ class Progress:
                 "there is nothing to learn from. The tasks are too easy or too hard, or the reward "
                 "is wrong. One of them:"
             )
-            with contextlib.closing(RunLog(self._config.run_dir)) as log:
-                for episode in read_episodes(log, step=line["step"], split="train", last=1):
+            with contextlib.closing(RunStore(self._config.run_dir)) as store:
+                for episode in read_episodes(store, step=line["step"], split="train", last=1):
                     show_episode(self._console, episode)
 
     def _new_lines(self, name: str) -> Iterator[dict[str, Any]]:

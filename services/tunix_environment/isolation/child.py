@@ -18,7 +18,7 @@ import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
 from tunix_common.user_code.calls import fulfil
-from tunix_environment.instance import Player, load_hosted
+from tunix_environment.instance import Instance, load_class
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import describe
 
@@ -39,16 +39,16 @@ class _MainThread(Executor):
 
 async def _play(host: socket.socket, main_thread: Executor) -> None:
     reader, writer = await asyncio.open_connection(sock=host)
-    player: Player | None = None
+    instance: Instance | None = None
 
     async def answer(environment: dict[str, Any], request: PlayRequest) -> None:
-        nonlocal player
+        nonlocal instance
         try:
-            if player is None:
+            if instance is None:
                 sys.path[:] = environment.pop("path")
-                loading = main_thread.submit(load_hosted, **environment)
-                player = Player(await asyncio.wrap_future(loading), main_thread)
-            frame = Kind.RESPONSE, (await player.answer(request)).SerializeToString()
+                loading = main_thread.submit(load_class, **environment)
+                instance = Instance(await asyncio.wrap_future(loading), main_thread)
+            frame = Kind.RESPONSE, (await instance.answer(request)).SerializeToString()
         except Exception as error:
             traceback.print_exc()
             frame = Kind.FAILURE, describe(error).encode()
@@ -62,8 +62,8 @@ async def _play(host: socket.socket, main_thread: Executor) -> None:
                 request = PlayRequest.FromString((await read_frame(reader))[1])
                 answers.create_task(answer(environment, request))
     try:
-        if player:
-            await player.close()
+        if instance:
+            await instance.close()
     except Exception:
         traceback.print_exc()
     writer.close()

@@ -13,7 +13,7 @@ import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
 from tunix_common.user_code import calls
-from tunix_environment.instance import Hosted
+from tunix_environment.instance import EnvironmentClass
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import Described
 
@@ -28,8 +28,8 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(str(text)))
 
 
-class IsolatedPlayer:
-    def __init__(self, hosted: Hosted) -> None:
+class IsolatedInstance:
+    def __init__(self, hosted: EnvironmentClass) -> None:
         self._hosted = hosted
         self._processes: list[subprocess.Popen[bytes]] = []
         self._link: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None

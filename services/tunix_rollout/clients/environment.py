@@ -32,7 +32,7 @@ class ContractError(Exception):
     """The environment's answer breaks the contract."""
 
 
-class EnvironmentLink:
+class EnvironmentClient:
     def __init__(self, pool: Pool, timeline: Timeline, timeout: float) -> None:
         self._pool = pool
         self._timeline = timeline

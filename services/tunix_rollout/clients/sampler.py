@@ -33,7 +33,7 @@ class Samplers:
         return self.open_requests / (ready * self._places_each) if ready else 1
 
 
-class SamplerLink:
+class SamplerClient:
     def __init__(
         self,
         samplers: Samplers,

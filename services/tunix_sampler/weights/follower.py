@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _Trainer = Stream[SubscribeRequest, SubscribeResponse]
 
 
-class Follower:
+class WeightFollower:
     def __init__(self, config: RunConfig, engine: Engine, address: str) -> None:
         """`address` is where this sampler listens."""
         self.version = 0

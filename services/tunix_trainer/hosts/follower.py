@@ -21,7 +21,7 @@ from tunix_trainer.learning.learner import Learner
 Orders = Stream[FollowRequest, FollowResponse]
 
 
-class Follower:
+class FollowerHost:
     def __init__(self, config: RunConfig, learner: Learner, tensors: StoredTensors) -> None:
         self._config = config
         self._learner = learner

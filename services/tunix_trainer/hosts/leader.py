@@ -22,7 +22,7 @@ from tunix_trainer.hosts.joining import leave_devices, together
 from tunix_trainer.learning.learner import Learner, State
 
 
-class Leader(hosts_pb2_grpc.HostsServiceServicer):
+class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
     def __init__(self, hosts: int, draining: asyncio.Event) -> None:
         self._loop = asyncio.get_running_loop()
         self._draining = draining
@@ -77,7 +77,7 @@ class Leader(hosts_pb2_grpc.HostsServiceServicer):
 
 
 class LeadingLearner(Learner):
-    def __init__(self, config: RunConfig, model: ModelConfig, leader: Leader) -> None:
+    def __init__(self, config: RunConfig, model: ModelConfig, leader: LeaderHost) -> None:
         super().__init__(config, model)
         self._ordering = leader.ordering
         self._gatherer = Gatherer(self.placement)
@@ -113,7 +113,7 @@ class LeadingLearner(Learner):
 
 
 class LeadingCheckpoints(Checkpoints):
-    def __init__(self, folder: str, trainer: str, leader: Leader) -> None:
+    def __init__(self, folder: str, trainer: str, leader: LeaderHost) -> None:
         self._ordering = leader.ordering
         with self._ordering(trainer=trainer):
             super().__init__(folder, trainer)

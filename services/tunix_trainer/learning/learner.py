@@ -22,7 +22,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_trainer.learning.batches import to_batch
 from tunix_trainer.learning.lora import new_adapter
-from tunix_trainer.learning.programs import Programs, State
+from tunix_trainer.learning.programs import State, TrainPrograms
 
 __all__ = ["Learner", "State"]
 
@@ -37,7 +37,7 @@ class Learner:
         """By default it takes all the devices of all the trainer's hosts."""
         self._config = config
         self.placement = trainer_placement(config, model, devices or jax.devices())
-        self._programs = programs = Programs(config, model, self.placement)
+        self._programs = programs = TrainPrograms(config, model, self.placement)
         self.buckets = programs.buckets
         self.shapes = programs.state
 

@@ -35,7 +35,7 @@ class State(NamedTuple):
     optimizer: Any
 
 
-class Programs:
+class TrainPrograms:
     def __init__(self, config: RunConfig, model: ModelConfig, placement: Placement) -> None:
         self._config = config
         self._placement = placement

@@ -15,14 +15,14 @@ from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.mesh import MeshShape, most_tensor
 from tunix_common.models.placement import trainer_placement
 from tunix_common.models.slices import Slice
-from tunix_trainer.learning.programs import Programs
+from tunix_trainer.learning.programs import TrainPrograms
 from tunix_trainer.planning.absent_devices import absent_devices
 
 _GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     tpu: Slice
     mesh: MeshShape
     precision: str
@@ -43,9 +43,9 @@ class Plan:
         return self.total <= self.tpu.chip.device_gib
 
 
-def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> Plan:
+def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> MemoryPlan:
     placement = trainer_placement(config, model, absent_devices(tpu))
-    programs = Programs(config, model, placement)
+    programs = TrainPrograms(config, model, placement)
     state, bucket = programs.state, programs.buckets[-1]
     held = {
         "trained weights": _gib(state.params),
@@ -58,7 +58,7 @@ def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> Plan:
         _working_gib(programs.accumulate(bucket), (state.params, programs.frozen, state.params)),
         _working_gib(programs.update(), (state, state.params)),
     )
-    return Plan(
+    return MemoryPlan(
         tpu,
         MeshShape(**placement.mesh.shape),
         placement.dtype.name,
@@ -71,7 +71,7 @@ def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> Plan:
     )
 
 
-def advise(plan: Plan, config: RunConfig, model: ModelConfig) -> Iterator[str]:
+def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[str]:
     """What to change in a plan that does not fit. These are estimates, and none is compiled."""
     capacity, held, mesh = plan.tpu.chip.device_gib, sum(plan.held.values()), plan.mesh
     if config.train.remat is False:

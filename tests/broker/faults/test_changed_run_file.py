@@ -39,10 +39,10 @@ def broker(configure):
 def test_a_change_that_cannot_be_honoured_is_named_and_leaves_the_run_as_it_was(
     broker, configure, changes, message
 ):
-    original = broker.log.config()
+    original = broker.store.config()
     with pytest.raises(InputError, match=message):
         broker.restart(configure(**{"pipeline": PIPELINE} | changes))
-    assert broker.log.config() == original
+    assert broker.store.config() == original
 
 
 def test_a_model_is_known_by_its_files_not_by_its_place(broker, configure, tiny_model, tmp_path):
@@ -53,7 +53,7 @@ def test_a_model_is_known_by_its_files_not_by_its_place(broker, configure, tiny_
 
 def test_a_new_learning_rate_governs_the_steps_after_the_last_checkpoint(broker, configure):
     broker.restart(configure(pipeline=PIPELINE, train={"learning_rate": 0.5}))
-    rates = [keys_at(broker.log, step)["train"]["learning_rate"] for step in (1, 2, 3, 4)]
+    rates = [keys_at(broker.store, step)["train"]["learning_rate"] for step in (1, 2, 3, 4)]
     assert rates == [2e-3, 2e-3, 0.5, 0.5]
     with pytest.raises(Refused, match=r"taken with another train\.learning_rate"):
         Trainer(broker, "without-the-checkpoint", version=0)
@@ -71,4 +71,4 @@ def test_before_any_episode_is_graded_anything_may_change(configure):
     broker = Broker(configure())
     Worker(broker).finish(0, fail=True)
     broker.restart(configure(seed=1, train={"algorithm": "dapo"}))
-    assert keys_at(broker.log, 1)["train"]["algorithm"] == "dapo"
+    assert keys_at(broker.store, 1)["train"]["algorithm"] == "dapo"

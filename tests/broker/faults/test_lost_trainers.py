@@ -39,7 +39,7 @@ def test_a_replaced_trainer_can_neither_log_a_checkpoint_nor_come_back(configure
     broker.restart()
     with pytest.raises(Replaced):
         old.connect()
-    assert broker.log.checkpoints() == []
+    assert broker.store.checkpoints() == []
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(1, [3]), (2, [2, 3]), (None, [1, 2, 3])])
@@ -52,7 +52,7 @@ def test_the_latest_checkpoints_are_kept_whoever_wrote_them(configure, keep, kep
         trainer.save()
         trainer.work()
     assert [(c.step, c.trainer) for c in trainer.retain.checkpoints] == [(s, f"t{s}") for s in kept]
-    assert broker.log.last_checkpoint() == (3, str(broker.config.run_dir / "checkpoints/t3"))
+    assert broker.store.last_checkpoint() == (3, str(broker.config.run_dir / "checkpoints/t3"))
 
 
 def test_a_trainer_with_another_run_file_is_refused(configure):

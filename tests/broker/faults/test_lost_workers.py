@@ -24,7 +24,7 @@ def test_a_silent_workers_groups_go_on_elsewhere_and_it_cannot_write(configure):
     assert list(other.leases[0].indices) == [0, 2]
     assert frozen.submit(lease, 0, 99.0) == "its lease has ended"
     other.finish(0)
-    assert sorted(episode["reward"] for episode in read_episodes(broker.log)) == [0, 1, 2]
+    assert sorted(episode["reward"] for episode in read_episodes(broker.store)) == [0, 1, 2]
 
 
 def test_the_only_worker_keeps_its_groups_however_often_it_falls_silent(configure):
@@ -63,7 +63,7 @@ def test_a_submit_that_is_repeated_after_a_restart_is_stored_once(configure):
     worker.connect()
     assert not worker.submit(worker.leases[0], 0, 1.0)
     assert not worker.submit(worker.leases[0], 1, 0.0)
-    assert [episode["index"] for episode in read_episodes(broker.log)] == [0, 1]
+    assert [episode["index"] for episode in read_episodes(broker.store)] == [0, 1]
     assert len(worker.granted) == 2
 
 
@@ -78,7 +78,7 @@ def test_a_group_that_kills_its_workers_goes_on_short_or_gives_its_place_back(
     for _ in range(MAX_LOST_LEASES):
         assert 0 in worker.leases
         worker = Worker(broker)
-    assert broker.log.groups_in(1) == step
+    assert broker.store.groups_in(1) == step
     assert list(worker.leases) == ([] if step else [1])
 
 
@@ -109,7 +109,7 @@ def test_at_staleness_zero_a_rejected_groups_place_is_used_again(configure):
         first.finish_all()
         second.finish_all()
         trainer.work()
-    assert [broker.log.groups_in(step) for step in (1, 2)] == [[1, 2], [3, 4]]
+    assert [broker.store.groups_in(step) for step in (1, 2)] == [[1, 2], [3, 4]]
     assert broker.progress.state == WatchResponse.STATE_FINISHED
 
 
@@ -129,7 +129,7 @@ def test_killed_with_a_slow_task_in_flight_every_task_is_trained_once(configure)
         worker.finish_all()
         trainer.work()
     assert broker.progress.state == WatchResponse.STATE_FINISHED
-    trained = [episode["task"]["id"] for episode in read_episodes(broker.log) if episode["step"]]
+    trained = [episode["task"]["id"] for episode in read_episodes(broker.store) if episode["step"]]
     assert sorted(trained) == sorted(3 * list(range(9)))
 
 
@@ -139,11 +139,12 @@ def test_resumed_at_version_100_with_a_paused_trainer_admission_keeps_its_bounds
     broker.restart()
     worker, trainer = Worker(broker), Trainer(broker, "second", version=100)
     worker.finish_all()
-    assert broker.log.next_group_id() == 2 * 100 + 2 * (2 + 1)
+    assert broker.store.next_group_id() == 2 * 100 + 2 * (2 + 1)
     trainer.work()
     assert list(trainer.steps) == [101, 102, 103]
     staleness = [
-        json.loads(row[0])["staleness_max"] for row in broker.log.rows("SELECT metrics FROM steps")
+        json.loads(row[0])["staleness_max"]
+        for row in broker.store.rows("SELECT metrics FROM steps")
     ]
     assert max(staleness) == 2
 
@@ -151,7 +152,9 @@ def test_resumed_at_version_100_with_a_paused_trainer_admission_keeps_its_bounds
 def test_a_full_disk_is_an_error_and_keeps_every_acknowledged_episode(configure):
     broker = Broker(configure(train={"steps": 1000}))
     worker, trainer = Worker(broker), Trainer(broker)
-    broker.log.db.execute(f"PRAGMA max_page_count = {broker.log.value('PRAGMA page_count') + 2}")
+    broker.store.db.execute(
+        f"PRAGMA max_page_count = {broker.store.value('PRAGMA page_count') + 2}"
+    )
     committed = 0
     with pytest.raises(sqlite3.OperationalError) as failure:
         while True:
@@ -163,8 +166,8 @@ def test_a_full_disk_is_an_error_and_keeps_every_acknowledged_episode(configure)
     assert is_disk_full(failure.value)
 
     broker.restart()
-    assert broker.log.value("PRAGMA integrity_check") == "ok"
-    assert len(list(read_episodes(broker.log))) == committed > 0
+    assert broker.store.value("PRAGMA integrity_check") == "ok"
+    assert len(list(read_episodes(broker.store))) == committed > 0
     goal = broker.progress.published + 2
     trainer = Trainer(broker, "second")
     trainer.work()

@@ -42,7 +42,7 @@ def test_an_outage_is_waiting_until_the_limit_and_then_says_what_is_absent(
     broker.settle(seconds=2)
     assert broker.progress.state == WatchResponse.STATE_FAILED
     assert f"No {absent} has been up for 20 s" in broker.progress.reason
-    assert not list(read_episodes(broker.log))
+    assert not list(read_episodes(broker.store))
 
 
 def test_short_outages_do_not_add_up_and_one_workers_view_is_not_an_outage(configure):
@@ -71,7 +71,7 @@ def test_an_absent_environment_is_skipped_until_it_is_back(configure):
     worker.finish_all()
     worker.report()
     trainer.work()
-    assert {e["environment"] for e in read_episodes(broker.log, step=1)} == {"up"}
+    assert {e["environment"] for e in read_episodes(broker.store, step=1)} == {"up"}
     assert broker.progress.published == 1
     assert any(map(is_down, worker.leases.values()))
 
@@ -94,7 +94,7 @@ def test_the_last_environment_is_not_skipped(configure):
     Worker(broker).report(absent_environments=["up", "down"])
     broker.settle(seconds=21)
     assert broker.progress.state == WatchResponse.STATE_FAILED
-    assert not list(read_episodes(broker.log))
+    assert not list(read_episodes(broker.store))
 
 
 def test_an_environment_that_was_taken_out_of_the_run_file_is_not_waited_for(configure):

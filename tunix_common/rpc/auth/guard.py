@@ -16,14 +16,14 @@ from grpc_health.v1 import health
 from tunix_common.config import RunConfig
 from tunix_common.config.credentials import Credentials, TlsConfig
 from tunix_common.errors import InputError
-from tunix_common.rpc.auth.secrets import Tokens, watch_certificates
+from tunix_common.rpc.auth.secrets import TokenFile, watch_certificates
 from tunix_common.rpc.limits import MAX_OPEN_CALLS
 
 OPEN_METHOD = f"/{health.SERVICE_NAME}/Check"
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, tokens: Tokens | None) -> None:
+    def __init__(self, tokens: TokenFile | None) -> None:
         self._tokens = tokens
         self._calls: set[asyncio.Task[Any]] = set()
 

@@ -51,7 +51,7 @@ class Watched(Generic[T]):
         return stamps
 
 
-class Tokens:
+class TokenFile:
     """A token file. The first line is sent and every line is accepted, so that one can be rotated."""
 
     def __init__(self, path: Path) -> None:

@@ -19,7 +19,7 @@ NAMESPACE_VARIABLE = "TUNIX_SANDBOX_NAMESPACE"
 _log = logging.getLogger(__name__)
 
 
-class Pool:
+class SandboxPool:
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
         self.runtime = runtime
         self._settings = settings
@@ -83,15 +83,17 @@ class Pool:
             self.runtime.remove(starting.result()[0])
 
 
-_pools: dict[Settings, Pool] = {}
+_pools: dict[Settings, SandboxPool] = {}
 _pools_lock = threading.Lock()
 
 
-def pool_for(settings: Settings) -> Pool:
+def pool_for(settings: Settings) -> SandboxPool:
     with _pools_lock:
         if settings not in _pools:
             namespace = os.environ.get(NAMESPACE_VARIABLE)
-            _pools[settings] = Pool(Kubernetes(namespace) if namespace else Docker(), settings)
+            _pools[settings] = SandboxPool(
+                Kubernetes(namespace) if namespace else Docker(), settings
+            )
         return _pools[settings]
 
 

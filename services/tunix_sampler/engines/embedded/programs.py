@@ -23,7 +23,7 @@ Cache = tuple[Array, Array]
 """One layer's keys and values, each [kv_heads, slots, head_size]."""
 
 
-class Programs:
+class DecodePrograms:
     def __init__(self, config: ModelConfig, placement: Placement, cache_tokens: int) -> None:
         self._config = config
         self._placement = placement

@@ -13,8 +13,8 @@ from tunix_common.models.placement import Placement
 from tunix_common.models.tensors import LAYERS, tensor_names
 from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.embedded.attention import NARROW, WIDE, make_tiles
-from tunix_sampler.engines.embedded.programs import Programs
-from tunix_sampler.engines.embedded.scheduler import Plan
+from tunix_sampler.engines.embedded.programs import DecodePrograms
+from tunix_sampler.engines.embedded.scheduler import StepPlan
 
 _SMALLEST = 8
 _LEAST_STEP_TOKENS = 256
@@ -36,7 +36,7 @@ class Runner:
         self._cache_tokens = cache_tokens
         self._draws = _rung(max_sequences)
         self.step_tokens = max(2 * self._draws, _LEAST_STEP_TOKENS)
-        self._programs = Programs(config, placement, cache_tokens)
+        self._programs = DecodePrograms(config, placement, cache_tokens)
         self._cache = [self._programs.empty_cache() for _ in range(config.layers)]
         self._windowed = [
             jax.device_put(np.bool_(config.is_windowed(layer)), placement.replicated)
@@ -65,14 +65,14 @@ class Runner:
 
     def warm_up(self, weights: DeviceWeights) -> None:
         nothing = np.zeros(0, np.int32)
-        plan = Plan(build_tree([]), nothing, nothing, [], nothing)
+        plan = StepPlan(build_tree([]), nothing, nothing, [], nothing)
         size = _SMALLEST
         while size <= self.step_tokens:
             hidden = self._forward(DeviceWeights(weights.ends, weights.layers[:2]), plan, size)
             self._draw(weights, hidden, plan, {}, min(size, self._draws))
             size *= 2
 
-    def run(self, weights: DeviceWeights, plan: Plan) -> tuple[list[int], list[float]]:
+    def run(self, weights: DeviceWeights, plan: StepPlan) -> tuple[list[int], list[float]]:
         """Returns a token and its logprob for each sequence that the plan samples."""
         hidden = self._forward(weights, plan, _rung(len(plan.nodes)))
         if not plan.sampling:
@@ -82,7 +82,7 @@ class Runner:
         rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
         return self._draw(weights, hidden, plan, rows, _rung(len(rows)))
 
-    def _forward(self, weights: DeviceWeights, plan: Plan, size: int) -> Array:
+    def _forward(self, weights: DeviceWeights, plan: StepPlan, size: int) -> Array:
         tokens, positions, slots = np.zeros((3, size), np.int32)
         count = len(plan.nodes)
         tokens[:count], positions[:count] = plan.tokens, plan.tree.positions[plan.nodes]
@@ -101,7 +101,7 @@ class Runner:
         self,
         weights: DeviceWeights,
         hidden: Array,
-        plan: Plan,
+        plan: StepPlan,
         rows: dict[tuple[int, float], int],
         size: int,
     ) -> tuple[list[int], list[float]]:

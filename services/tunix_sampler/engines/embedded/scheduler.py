@@ -36,7 +36,7 @@ class Sequence:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     tree: Tree
     """The slots that this step reads."""
     nodes: np.ndarray
@@ -57,7 +57,7 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> StepPlan | None:
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self._retire(sequence)
         self._admit()
@@ -83,9 +83,11 @@ class Scheduler:
         tree = build_tree(paths)
         nodes = np.flatnonzero(planned[tree.values])
         last = np.searchsorted(nodes, [path[-1] for path in tree.paths[: len(sampling)]])
-        return Plan(tree, nodes, self.cache.tokens[tree.values[nodes]], sampling, last)
+        return StepPlan(tree, nodes, self.cache.tokens[tree.values[nodes]], sampling, last)
 
-    def record(self, plan: Plan, tokens: list[int], logprobs: list[float], version: int) -> None:
+    def record(
+        self, plan: StepPlan, tokens: list[int], logprobs: list[float], version: int
+    ) -> None:
         self.cache.computed[plan.tree.values[plan.nodes]] = True
         for sequence, token, logprob in zip(plan.sampling, tokens, logprobs, strict=True):
             chunk = sequence.chunk

@@ -23,7 +23,7 @@ from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.weights.transfer import BadWeights
 from tunix_sampler.engines.base import Chunk, Request
-from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 
 _CHUNK_TOKENS = 64
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Backend(Protocol):
         """Makes these attempts end soon. One that is only just starting may be missed."""
 
     def stage(
-        self, layout: Layout, tensors: Mapping[str, np.ndarray]
+        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
     ) -> AbstractAsyncContextManager[Any]:
         """Prepares new weights while the engine serves."""
 
@@ -60,7 +60,7 @@ class ExternalEngine:
         self._backend = backend
         self._model = read_model_config(model_folder(config.model))
         self.shapes: Mapping[str, tuple[int, ...]] = tensor_shapes(self._model)
-        self._layout: Layout
+        self._layout: EngineLayout
         self._version = 0
         self._open = asyncio.Event()
         self._attempts: dict[str, asyncio.Task[None]] = {}
@@ -69,7 +69,7 @@ class ExternalEngine:
         folder = await asyncio.to_thread(model_folder, self._config.model, weights=True)
         tensors = StoredTensors(folder, self._model)
         try:
-            self._layout = Layout(await self._backend.start(), self.shapes, self._model)
+            self._layout = EngineLayout(await self._backend.start(), self.shapes, self._model)
             # The engine has read these itself. Loading them our way lets the join check test that.
             await self.update(0, tensors)
         except BadWeights as error:

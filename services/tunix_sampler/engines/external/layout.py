@@ -37,7 +37,7 @@ class Parameter(NamedTuple):
     """Into how many parts its last axis is split between devices."""
 
 
-class Layout:
+class EngineLayout:
     def __init__(
         self,
         parameters: Sequence[Parameter],

@@ -17,7 +17,7 @@ from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.arrays import list_parameters, replace_leaves
 from tunix_sampler.engines.external.engine import Sampled
-from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import on_cpu, precision, with_options
 
 # It keeps this many positions of its context to itself.
@@ -153,7 +153,7 @@ class SglangBackend:
 
     @contextlib.asynccontextmanager
     async def stage(
-        self, layout: Layout, tensors: Mapping[str, np.ndarray]
+        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
     ) -> AsyncIterator[dict[int, np.ndarray]]:
         yield await asyncio.to_thread(layout.arrange, tensors, lambda index, array: array)
 

@@ -17,7 +17,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.engine import Sampled
-from tunix_sampler.engines.external.layout import Layout, Parameter
+from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import precision, with_options
 
 _ENVIRONMENT = {
@@ -109,7 +109,9 @@ class VllmBackend:
         await self._llm.abort(list(names))
 
     @contextlib.asynccontextmanager
-    async def stage(self, layout: Layout, tensors: Mapping[str, np.ndarray]) -> AsyncIterator[str]:
+    async def stage(
+        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
+    ) -> AsyncIterator[str]:
         folder = tempfile.mkdtemp(prefix="tunix-weights-")
 
         def write(index: int, array: np.ndarray) -> None:
