@@ -11,6 +11,12 @@ from tunix_common.models.hub import model_folder, read_config
 
 @dataclass(frozen=True)
 class Inputs:
+    """What the broker reads once at start-up, and keeps for the whole run.
+
+    `tasks` and `eval_tasks` map an environment's name to its tasks, each a JSON text. `vocabulary`
+    is the number of token ids, against which the episodes that workers send are checked.
+    """
+
     tasks: Mapping[str, Sequence[str]]
     eval_tasks: Mapping[str, Sequence[str]]
     vocabulary: int
@@ -26,7 +32,8 @@ def read_inputs(config: RunConfig) -> Inputs:
 
 
 def open_source(config: RunConfig, environment: EnvironmentConfig, key: str) -> Tasks:
-    """`key` is `tasks` or `eval_tasks`."""
-    # Each has a seed of its own, so that one generator can serve for training and evaluation.
+    """Opens an environment's training tasks (`key` is "tasks") or held-out ones ("eval_tasks")."""
+    # Each source has its own seed, so that one generator function yields different tasks for
+    # training and for evaluation.
     seed = zlib.crc32(f"{config.seed} {environment.name} {key}".encode())
     return open_tasks(getattr(environment, key), seed)

@@ -14,6 +14,12 @@ from tunix_common.config import RunConfig
 
 
 class Mix:
+    """Hands the broker its next training task, sharing the groups between environments by weight.
+
+    Each environment's tasks are shuffled anew for every epoch. `started` is how many groups each
+    has had so far, which is all the state that a resumed run needs.
+    """
+
     def __init__(
         self, config: RunConfig, tasks: Mapping[str, Sequence[str]], started: Mapping[str, int]
     ) -> None:
@@ -39,6 +45,7 @@ class Mix:
     def next(self) -> tuple[str, str]:
         """Returns the environment that is furthest behind its weight, and its next task."""
         if self._skipped - self.skipped:
+            # A skipped environment is back. Count from here, or it would catch up.
             self._counted_from = dict(self._started)
         self._skipped = set(self.skipped)
         name = min(self._unfinished(), key=lambda name: self._share(name, 0.5))
@@ -51,10 +58,11 @@ class Mix:
         return name, tasks[int(self._orders[name][1][place])]
 
     def _share(self, name: str, more: float) -> float:
+        """The environment's recent groups, plus `more`, per unit of its weight."""
         return (self._started[name] - self._counted_from[name] + more) / self._weights[name]
 
     def _is_balanced(self) -> bool:
-        """Whether these weights could have led to these counts."""
+        """Whether the current weights could have produced these counts."""
         names = self._unfinished()
         return all(self._share(a, -0.5) <= self._share(b, 0.5) for a in names for b in names)
 

@@ -1,6 +1,7 @@
 """Checks every task of a source once, and keeps a copy in a temporary file.
 
-So a task costs eight bytes of memory, and editing its file cannot disturb a run.
+Only each task's offset stays in memory (eight bytes), and editing the original file cannot disturb
+a run that has started.
 """
 
 import contextlib
@@ -29,7 +30,11 @@ _KINDS = {list: "a list", str: "text", int: "a number", float: "a number", type(
 
 
 class Tasks(Sequence[str]):
-    """Each task is the text of a JSON object."""
+    """The checked tasks of one source, each as the text of a JSON object. See `open_tasks`.
+
+    Indexing reads from the temporary copy. `notes` lists what the reader had to guess, such as the
+    encoding, for `tunixctl train` to show.
+    """
 
     def __init__(self, texts: Iterator[bytes], notes: list[str]) -> None:
         self.notes = notes
@@ -54,7 +59,7 @@ class Tasks(Sequence[str]):
 
 
 def open_tasks(source: TaskSource, seed: int = 0) -> Tasks:
-    """`seed` is for a generator's random numbers."""
+    """Reads and checks all of a source. `seed` seeds a generator function's random numbers."""
     reading = Reading(source)
     if source.file:
         rows = read_file(source.file, reading)

@@ -73,7 +73,7 @@ def _as_it_is(value: Any) -> Any:
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any]:
-    """Returns what turns a value of this Arrow type, not null, back into the one that was stored."""
+    """Returns a function that turns a non-null value of this Arrow type back into the original."""
     import pyarrow
 
     if getattr(kind, "extension_name", None) == "arrow.json":

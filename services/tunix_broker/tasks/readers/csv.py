@@ -26,6 +26,8 @@ Record = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class _Layout:
+    """How a table is written: its delimiter, where its header is, and whether cells are quoted."""
+
     delimiter: str
     header_line: int
     header: list[str]
@@ -71,8 +73,9 @@ def _explain_width(count: int, names: list[str], layout: _Layout) -> str:
         if count > len(names)
         else "Add the missing cells, or remove the row"
     )
+    cells = "1 cell" if count == 1 else f"{count} cells"
     return (
-        f"the row has {count} cell{'s' * (count != 1)}, but the header on line "
+        f"the row has {cells}, but the header on line "
         f"{layout.header_line} has {len(names)} ({', '.join(names)}). {cure}."
     )
 
@@ -124,7 +127,7 @@ def _records(file: TextIO, layout: _Layout, reading: Reading) -> Iterator[Record
 
 
 def _find_layout(lines: list[str], reading: Reading) -> _Layout | None:
-    """Returns None if the table is empty."""
+    """Infers the delimiter and the header from the first lines. Returns None for an empty table."""
     source = reading.source
     delimiters = source.delimiter or _DELIMITERS
     if lines and (told := re.fullmatch(r'"?sep=([^"])"?\W*', lines[0], re.IGNORECASE)):
@@ -166,10 +169,11 @@ def _sample(lines: Iterable[str], delimiter: str) -> list[Record]:
 
 
 def _find_header(records: list[Record]) -> int | None:
-    """The place of the header among rows of several cells, if one looks like it."""
+    """The index of the record that looks like a header of several columns, if there is one."""
     widths = Counter(width for _, cells in records if (width := _width(cells)) > 1)
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    # A row that does not fit may head a broken table. It is a title only if a blank row follows.
+    # A row that does not look like the header may be a title, or the header of a damaged table.
+    # Rows below it count as candidates only after a blank line, which marks it as a title.
     doubtful = False
     for place, (line, cells) in enumerate(records[:_MAX_TITLE_LINES]):
         line_above, above = records[place - 1] if place else (0, [""])
@@ -206,6 +210,7 @@ def _is_spaced(cells: list[str]) -> bool:
 
 
 def _one_column(tables: dict[str, list[Record]], delimiter: str, reading: Reading) -> _Layout:
+    """The layout of a table in which no delimiter gives a header of several columns."""
     records = tables[delimiter]
     line, cells = records[0]
     told = reading.source.header_line
@@ -243,4 +248,5 @@ def _is_lower_case(cells: list[str]) -> bool:
 
 
 def _is_remark(cells: list[str]) -> bool:
+    """Whether the row is a comment (`# ...`) or a label (`Source: ...`)."""
     return bool(re.match(r"#\s*\w|.*:(\s|$)", cells[0]))

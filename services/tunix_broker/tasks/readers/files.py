@@ -57,7 +57,7 @@ def _read(file: BinaryIO, suffix: str, reading: Reading) -> Rows:
         )
     cure = ", or name it, as in `tasks: {{file: ..., encoding: {}}}`"
     encoding = find_encoding(file, source, source.encoding, cure)
-    if encoding == WESTERN != source.encoding:
+    if encoding == WESTERN and source.encoding != WESTERN:
         reading.notes.append("read as Windows-1252")
     reading.unit = "line"
     return _TEXT_READERS[suffix](io.TextIOWrapper(file, encoding), reading)

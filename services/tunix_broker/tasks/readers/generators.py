@@ -40,7 +40,7 @@ def read_generator(reference: str, reading: Reading, seed: int) -> Rows:
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Makes a function that draws from `random` or `numpy.random` yield the same at every start."""
+    """Seeds `random` and `numpy.random` for the block, so a restart gets the same tasks."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)

@@ -72,7 +72,10 @@ def _items(text: "_Cursor") -> Rows:
 
 
 class _Cursor:
-    """A place in a JSON text, never on a blank. Only one task at a time becomes Python objects."""
+    """A position in a JSON text, which always skips ahead to the next non-blank character.
+
+    It decodes one value at a time, so a large list of tasks is never all in memory as objects.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -8,14 +8,19 @@ from tunix_common.config.tasks import TaskSource
 from tunix_common.errors import InputError
 
 Rows = Generator[tuple[int, Any], None, None]
-"""Each value that should be a task, after the number of its line or row."""
+"""Pairs of a line or row number and the value found there, not yet checked to be a task."""
 
 
 @dataclass
 class Reading:
+    """The state of one pass over a task source, which every reader is given.
+
+    Readers use it to raise errors that name the file and line, and to report what they guessed.
+    """
+
     source: TaskSource
     unit: str = "row"
-    """What the numbers of the rows count."""
+    """What error messages call a position in this source: "row", "line" or "task"."""
     notes: list[str] = field(default_factory=list)
     """What the reader has had to infer, for the user to check."""
 
