@@ -1,4 +1,4 @@
-"""The sampler: one gRPC face over an inference engine, with weights that change in flight.
+"""The sampler: a gRPC service over an inference engine, whose weights change while it serves.
 
 Internal: nothing in this package is public API.
 """

@@ -1,4 +1,4 @@
-"""The sampler's gRPC face. It is ready only once it holds the published weights."""
+"""The sampler's gRPC service. It reports ready only once it holds the published weights."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,12 @@ _FINISH = {
 
 
 class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
+    """Serves `Generate`, on which a rollout worker asks for the replies of one episode.
+
+    A stream remembers its last prompt and reply. Each request says how many of those tokens to
+    `keep`, and sends only the new ones. It waits until the engine has the request's `min_version`.
+    """
+
     def __init__(self, config: RunConfig, engine: Engine, follower: WeightFollower) -> None:
         self._max_tokens = config.rollout.max_episode_tokens
         self._vocabulary = read_config(model_folder(config.model))["vocab_size"]
@@ -60,6 +66,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
     async def _reply(
         self, request: GenerateRequest, prompt: np.ndarray, context: grpc.aio.ServicerContext
     ) -> np.ndarray:
+        """Streams one reply to the caller, and returns its tokens."""
         start = time.monotonic()
         await self._follower.reach(request.min_version)
         waited = time.monotonic() - start
@@ -85,6 +92,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
         return np.array(reply, INT)
 
     def _find_fault(self, request: GenerateRequest, known: int) -> str | None:
+        """Why the request is invalid, or None. `known` is how many tokens the stream remembers."""
         if len(request.tokens) % INT.itemsize or not 0 <= request.keep <= known:
             return "`tokens` is not an int32 array, or `keep` is outside the stream's context."
         tokens = unpack_ints(request.tokens)
@@ -109,7 +117,11 @@ async def serve(config: RunConfig, server: Server) -> None:
 
 
 async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> None:
-    """If the engine dies, this raises: the server stops, which fails its calls and its liveness."""
+    """Serves an engine until the sampler is told to stop.
+
+    If the engine dies, this raises. The server then stops, which fails its open calls and its
+    liveness check.
+    """
     engine = WatchedEngine(engine, config)
     follower = WeightFollower(config, engine, server.address)
     sampler = Sampler(config, engine, follower)

@@ -1,7 +1,8 @@
 """What the sampler asks of an inference engine.
 
-Every token comes with its logprob and its version, and that logprob equals a cold engine's at that
-version. So an update drops all cached keys and values, and running replies keep their tokens.
+Every token comes with its logprob and the version of the weights that sampled it. That logprob must
+equal what a freshly started engine would compute at that version. So a weight update drops the whole
+KV cache. Replies in progress keep the tokens that they have, and continue under the new weights.
 """
 
 from collections.abc import AsyncGenerator, Mapping
@@ -13,6 +14,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Request:
+    """One reply to generate, in token ids. Engines never see text."""
+
     prompt: np.ndarray  # int32 [length]
     max_tokens: int
     temperature: float
@@ -23,21 +26,30 @@ class Request:
 
 @dataclass
 class Chunk:
-    """The next part of a reply."""
+    """The next few tokens of a reply, each with its logprob and the version that sampled it.
+
+    Only a reply's last chunk has `finish`.
+    """
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Literal["stop", "length"] | None = None
     queue_seconds: float = 0
-    """With `finish`: how long the request waited for a place."""
+    """Set with `finish`: how long the request waited before the engine worked on it."""
 
 
 class EngineDead(Exception):
-    """The engine has failed for good. Its sampler must end, and its replies go on at another."""
+    """The engine has failed for good. The sampler exits, and its replies continue on another."""
 
 
 class Engine(Protocol):
+    """An inference engine, as the sampler drives it. `registry.make_engine` builds one.
+
+    The sampler awaits `start`, and then keeps `run` going as a task. Meanwhile it calls `generate`
+    for many requests at once, and `update` for each new version.
+    """
+
     shapes: Mapping[str, tuple[int, ...]]
     """The tensors that an update must have."""
 

@@ -14,6 +14,12 @@ from tunix_sampler.engines.base import Chunk, Engine, Request
 
 
 class AdaptedEngine:
+    """Wraps an `Engine` in a LoRA run, so that the engine needs no LoRA support of its own.
+
+    An update carries only the adapter. It is merged into the base weights from disk, one tensor at
+    a time, as the wrapped engine reads them.
+    """
+
     def __init__(self, engine: Engine, model: str, lora: LoraConfig) -> None:
         self.shapes: Mapping[str, tuple[int, ...]] = adapter_shapes(lora, engine.shapes)
         self._engine = engine

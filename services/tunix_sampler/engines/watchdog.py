@@ -1,6 +1,6 @@
 """Notices an engine that has stopped generating or updating, although its process still answers.
 
-A worker cannot tell that from a long queue, so without this its episodes would wait for ever.
+A rollout worker cannot tell a hung engine from a long queue, so its episodes would wait for ever.
 """
 
 import asyncio
@@ -12,12 +12,17 @@ import numpy as np
 from tunix_common.config import RunConfig
 from tunix_sampler.engines.base import Chunk, Engine, EngineDead, Request
 
-# An engine may compile in the middle of a run.
+# The least time without progress that counts as a hang. An engine may compile in mid-run.
 _LEAST_SECONDS = 600.0
 _CHECKS = 100
 
 
 class WatchedEngine:
+    """Wraps an `Engine`, and declares it dead if it has work but makes no progress.
+
+    The limit is the longest `episode_timeout` of the run, and at least ten minutes.
+    """
+
     def __init__(self, engine: Engine, config: RunConfig) -> None:
         self.shapes = engine.shapes
         self._engine = engine
@@ -33,7 +38,8 @@ class WatchedEngine:
         """Also raises EngineDead once the engine has had work and no progress for too long."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._engine.run())
-            # By a count and not by the clock, so that a process that was frozen is not blamed.
+            # Count checks instead of reading the clock, so that time in which the whole process was
+            # frozen does not count against the engine.
             while self._silent_checks < _CHECKS:
                 await asyncio.sleep(self._seconds / _CHECKS)
                 self._silent_checks = self._silent_checks + 1 if self._calls else 0
@@ -55,6 +61,6 @@ class WatchedEngine:
             await self._engine.update(version, tensors)
         finally:
             self._calls -= 1
-        # Taking weights does not excuse an engine that owes tokens.
+        # A finished update counts as progress only if no request is waiting for tokens.
         if not self._calls:
             self._silent_checks = 0

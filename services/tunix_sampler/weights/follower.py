@@ -32,11 +32,18 @@ _Trainer = Stream[SubscribeRequest, SubscribeResponse]
 
 
 class WeightFollower:
+    """Subscribes to the trainer's versions, and loads each one that it is offered into the engine.
+
+    The trainer's offer says where to download: from the trainer or from another sampler. On the
+    first offer, the engine's logprobs are compared with the trainer's (`join_check`) before the
+    sampler takes any work.
+    """
+
     def __init__(self, config: RunConfig, engine: Engine, address: str) -> None:
         """`address` is where this sampler listens."""
         self.version = 0
         self.shelf = Shelf()
-        """The last download, if it is of use as a base or to other samplers."""
+        """Holds the last download, as the base of the next difference or for other samplers."""
         self.joined = asyncio.Event()
         """Set once the engine holds the published weights and agrees with the trainer."""
         self._config = config
@@ -52,7 +59,10 @@ class WeightFollower:
                 await self._changed.wait_for(lambda: self.version >= version)
 
     async def run(self) -> None:
-        """Follows the trainer for ever. Raises Mismatch, in a group, if the engine cannot join."""
+        """Follows the trainer for ever.
+
+        Raises Mismatch, inside an ExceptionGroup, if the engine fails the join check.
+        """
         await self._peers.refresh()
         async with (
             connect(self._config, self._config.network.trainer) as channel,
@@ -70,15 +80,17 @@ class WeightFollower:
                 request = self._holding(self.version)
                 request.ask, request.joining, request.source_failed = True, joining, failed
                 offer = await stream.ask(request)
-                failed = offer.version > self.version and not await self._take(
-                    offer, stream, channel
-                )
+                if offer.version > self.version:
+                    failed = not await self._take(offer, stream, channel)
+                else:
+                    failed = False
                 if joining and not failed:
                     await self._join(offer.probe)
         finally:
             stream.close()
 
     def _holding(self, version: int) -> SubscribeRequest:
+        """Tells the trainer which version this sampler holds, and whether it can pass it on."""
         # Before its first download a sampler has nothing to pass on, but soon will.
         passes_on = self.shelf.weights is not None or version == 0
         return SubscribeRequest(version=version, address=self._peers.own if passes_on else "")
@@ -92,20 +104,26 @@ class WeightFollower:
             with recorder.span("weights_download", f"version {offer.version}"):
                 weights = await self._download(offer, trainer)
         except (grpc.aio.AioRpcError, TimeoutError) as error:
-            moved_on = getattr(error, "code", lambda: None)() == grpc.StatusCode.NOT_FOUND
+            # NOT_FOUND means that the source has already replaced this version with a newer one.
+            moved_on = (
+                isinstance(error, grpc.aio.AioRpcError)
+                and error.code() == grpc.StatusCode.NOT_FOUND
+            )
             if not offer.peer and not moved_on:
                 raise
             _log.info("%s did not supply version %d", source, offer.version)
             return False
         except BadWeights as error:
-            return await self._refuse(offer, error)
+            await self._refuse(offer, error)
+            return False
         self.shelf.weights = weights if offer.keep or self._peers.own else None
         await stream.send(self._holding(offer.version))
         try:
             with recorder.span("weights_load", f"version {offer.version}"):
                 await self._engine.update(offer.version, weights.tensors)
         except BadWeights as error:
-            return await self._refuse(offer, error)
+            await self._refuse(offer, error)
+            return False
         self.version = offer.version
         form = "as a difference" if weights.differences else "in full"
         seconds = time.monotonic() - start
@@ -130,13 +148,12 @@ class WeightFollower:
             peer = WeightsServiceStub(channel)
             return await fetch(peer, offer.checksum, shapes, base, patience=_PEER_SILENCE_SECONDS)
 
-    async def _refuse(self, offer: SubscribeResponse, error: BadWeights) -> bool:
+    async def _refuse(self, offer: SubscribeResponse, error: BadWeights) -> None:
         _log.error("refused version %d, and stay at %d: %s", offer.version, self.version, error)
         if not offer.peer:
-            # The fault may lie in the base, so the next copy is a full one.
+            # The base of a difference may be what is damaged. Drop it, to get a full copy next.
             self.shelf.weights = None
             await asyncio.sleep(1)
-        return False
 
     async def _join(self, probe: Probe) -> None:
         tolerance = self._config.sampler.join_tolerance or TOLERANCES[probe.precision]

@@ -12,8 +12,9 @@ from tunix_sampler.engines.base import Engine, Request
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
 """The largest mean gap between logprobs, in nats."""
 
-# Far from 1, so that logprobs from before the temperature stand out. It also reaches unlikely
-# tokens, which show a cut-off that the trainer does not make. vLLM allows no more.
+# Far from 1, to expose an engine that reports logprobs from before the temperature is applied. It
+# also samples unlikely tokens, which exposes a top-k or top-p cut-off that the trainer does not
+# make. 2 is the most that vLLM allows.
 _TEMPERATURE = 2.0
 _DRAWS = 4
 
@@ -21,7 +22,7 @@ _DRAWS = 4
 async def check_engine(engine: Engine, probe: Probe, tolerance: float, max_tokens: int) -> float:
     """Returns the mean gap between the two sides' logprobs, or raises Mismatch.
 
-    The engine may have no room for a prompt and reply of more than `max_tokens`.
+    Prompts of `max_tokens` or more are skipped, since the engine may have no room for them.
     """
     tokens = unpack_ints(probe.tokens)
     logits = unpack_floats(probe.logits).reshape(len(probe.lengths), -1) / np.float64(_TEMPERATURE)

@@ -1,6 +1,7 @@
-"""The run's samplers, as one of them sees them.
+"""Finds the run's other samplers, from which this one may download weights.
 
-A sampler fetches from no address but those that `network.samplers` resolves to, whatever it is told.
+A sampler fetches only from addresses that `network.samplers` resolves to, whatever the trainer's
+offer says.
 """
 
 import asyncio
@@ -13,13 +14,15 @@ from tunix_common.rpc.pool import REFRESH_SECONDS, resolve
 
 
 class Peers:
+    """The addresses that `network.samplers` resolves to, kept current, and which one is ours."""
+
     def __init__(self, config: RunConfig, listening: str) -> None:
         self._resolved: dict[str, list[str]] = {name: [] for name in config.network.samplers}
         self._host, _, self._port = listening.rpartition(":")
         self.names: dict[str, str] = {}
         """Each sampler's address, and the name that resolved to it."""
         self.own = ""
-        """This sampler's address, if it is among several."""
+        """The address at which other samplers reach this one. Empty if unknown, or if it is alone."""
 
     async def run(self) -> None:
         while True:

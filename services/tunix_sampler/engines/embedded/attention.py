@@ -16,20 +16,30 @@ from tunix_common.models.decoder import soft_cap
 from tunix_common.prefix_tree import Tree
 
 _ROUND = 32
-"""How many queries attend at once."""
+"""How many queries attend at once. A step with more takes several rounds."""
 
 
 class TileShape(NamedTuple):
+    """How many queries and keys one tile of attention scores covers."""
+
     queries: int
     keys: int
 
 
 WIDE = TileShape(_ROUND, 128)
 NARROW = TileShape(4, 64)
-"""For a CPU that decodes. Most keys are then one query's own, and the others' scores are wasted."""
+"""For decoding on a CPU. Most keys then belong to one sequence alone, so in a wide tile the other
+queries' scores would be computed only to be masked.
+"""
 
 
 class Tiles(NamedTuple):
+    """One step's attention pattern, as arrays of a fixed shape.
+
+    `make_tiles` builds it on the host from the step's prefix tree, and `attend_to_cache` follows it
+    on the device.
+    """
+
     nodes: Any  # [rounds, query blocks, queries], each query's node in the tree; -1 for padding
     slots: Any  # [key blocks, keys], each node's slot
     positions: Any  # [key blocks, keys]
@@ -85,7 +95,8 @@ def attend_to_cache(
                 + product("kij,kjd->kid", weights.astype(q.dtype), values[:, slots]),
             )
 
-        # The peak starts finite, so that a query that sees nothing in a tile gets 0 and not NaN.
+        # Online softmax. The running maximum (`peak`) starts finite, so that a query that sees no
+        # key in a tile gets 0 and not NaN.
         column = jnp.zeros((*q.shape[:2], 1))
         _, total, mixed = jax.lax.fori_loop(
             0, count, visit, (column - 1e30, column, jnp.zeros(q.shape))

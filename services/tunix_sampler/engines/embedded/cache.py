@@ -12,6 +12,13 @@ ROOT = -1
 
 
 class PrefixCache:
+    """The host's index of the KV cache. The keys and values themselves are in `Runner`.
+
+    A slot is identified by its parent slot and its token, and counts the running sequences that
+    hold it. A slot that none holds stays cached until room is needed, and the least recently used
+    go first.
+    """
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.tokens = np.zeros(size, np.int32)
@@ -58,7 +65,8 @@ class PrefixCache:
 
     def _evict(self) -> None:
         idle = np.flatnonzero(self._holders == 0)
-        # A whole path is stamped at once, so this order never takes a slot before its descendants.
+        # Least recently used first, and deepest first among equals. `release` gives a whole path
+        # one timestamp, so a slot is never evicted before its descendants.
         order = np.lexsort((-self._depths[idle], self._last_used[idle]))
         for slot in idle[order[: max(self.size // 4, 1)]].tolist():
             del self._slots[int(self._parents[slot]), int(self.tokens[slot])]

@@ -17,11 +17,17 @@ from tunix_sampler.engines.base import Chunk, Request
 from tunix_sampler.engines.embedded.runner import DeviceWeights, Runner
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
 
-# A reply is handed on in parts, so that losing the sampler loses only its last few tokens.
+# A reply is streamed in chunks, so that losing the sampler loses only its last few tokens.
 _CHUNK_TOKENS = 64
 
 
 class EmbeddedEngine:
+    """The default `Engine`, which runs the trainer's own decoder in the sampler's process.
+
+    Each step, `Scheduler` picks the tokens to compute and `Runner` computes them. The step runs in
+    a thread, so the event loop keeps taking requests and downloading weights.
+    """
+
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._model = read_model_config(model_folder(config.model))

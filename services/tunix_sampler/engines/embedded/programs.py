@@ -24,6 +24,12 @@ Cache = tuple[Array, Array]
 
 
 class DecodePrograms:
+    """The jitted functions of a step, and the shapes and shardings of their arguments.
+
+    `Runner` calls `embed`, then `apply_layer` for each layer, then `pick` to select the positions
+    that sample, and then `sample`.
+    """
+
     def __init__(self, config: ModelConfig, placement: Placement, cache_tokens: int) -> None:
         self._config = config
         self._placement = placement

@@ -22,12 +22,20 @@ _LEAST_STEP_TOKENS = 256
 
 @dataclass(frozen=True)
 class DeviceWeights:
+    """One version of the weights, on the devices. An update replaces the whole object."""
+
     ends: Params
     """The embedding, the last norm and the head."""
     layers: list[Params]
 
 
 class Runner:
+    """Holds the KV cache on the devices, and computes the steps that `Scheduler` plans.
+
+    Each step is padded to a power of two. `warm_up` compiles every such size, so that nothing
+    compiles while the engine serves.
+    """
+
     def __init__(
         self, config: ModelConfig, placement: Placement, cache_tokens: int, max_sequences: int
     ) -> None:
@@ -105,7 +113,11 @@ class Runner:
         rows: dict[tuple[int, float], int],
         size: int,
     ) -> tuple[list[int], list[float]]:
-        """`rows` numbers the distinct distributions, by last token and temperature."""
+        """Samples a token for each sequence in `plan.sampling`.
+
+        Sequences with the same last node and temperature share one row of logits. `rows` maps each
+        such pair to its row.
+        """
         picks, draws = np.zeros((2, self._draws), np.int32)
         temperatures = np.ones(size, np.float32)
         uniforms = np.ones((self._draws, 2), np.float32)

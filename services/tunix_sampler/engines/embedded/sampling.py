@@ -1,4 +1,4 @@
-"""Draws tokens by inverting the distribution function.
+"""Samples tokens by inverting the cumulative distribution function.
 
 The random numbers come from each request's own stream, so a reply does not depend on its batch.
 """

@@ -18,10 +18,16 @@ from tunix_sampler.engines.embedded.cache import ROOT, PrefixCache
 
 @dataclass(eq=False)
 class Sequence:
+    """One request inside the engine: its prompt and its reply so far, as cache slots.
+
+    `slots` has room for the longest allowed reply. The first `length` are filled, and are its
+    `path` from the root of the cache's prefix tree.
+    """
+
     request: Request
     length: int = 0
     chunk: Chunk = field(default_factory=Chunk)
-    """What has been sampled and not yet handed on."""
+    """The tokens that have been sampled and not yet sent to the caller."""
     queue_seconds: float = 0
     cancelled: bool = False
 
@@ -37,19 +43,27 @@ class Sequence:
 
 @dataclass(frozen=True)
 class StepPlan:
+    """What one engine step computes. `Scheduler` makes it and `Runner` executes it."""
+
     tree: Tree
-    """The slots that this step reads."""
+    """The cache slots that this step attends to, as a prefix tree whose values are slots."""
     nodes: np.ndarray
-    """Those of the tree's nodes that it computes."""
+    """The tree's nodes whose keys and values this step computes."""
     tokens: np.ndarray
-    """The token at each of them."""
+    """The token at each of those nodes."""
     sampling: list[Sequence]
     """The sequences that get their next token."""
     last: np.ndarray
-    """For each of those, where its last token is in `nodes`."""
+    """For each sampling sequence, the index in `nodes` of its last token."""
 
 
 class Scheduler:
+    """Admits waiting sequences in arrival order, and fills each step up to `step_tokens`.
+
+    Sequences with the fewest uncomputed tokens go first, so a long prefill is spread over several
+    steps and does not crowd out decoding. The scheduler touches no device.
+    """
+
     def __init__(self, cache_tokens: int, max_sequences: int, step_tokens: int) -> None:
         self.cache = PrefixCache(cache_tokens)
         self.waiting: deque[Sequence] = deque()
@@ -58,6 +72,7 @@ class Scheduler:
         self._step_tokens = step_tokens
 
     def plan(self) -> StepPlan | None:
+        """The next step, or None if no sequence is running."""
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self._retire(sequence)
         self._admit()
@@ -88,6 +103,7 @@ class Scheduler:
     def record(
         self, plan: StepPlan, tokens: list[int], logprobs: list[float], version: int
     ) -> None:
+        """Takes in a step's sampled tokens, and retires the sequences that they finish."""
         self.cache.computed[plan.tree.values[plan.nodes]] = True
         for sequence, token, logprob in zip(plan.sampling, tokens, logprobs, strict=True):
             chunk = sequence.chunk

@@ -1,7 +1,8 @@
-"""The decoder for a CPU, which multiplies by matrices as they arrive: [outputs, inputs].
+"""The decoder for a CPU, which keeps its matrices in Hugging Face's layout: [outputs, inputs].
 
-XLA's CPU multiply repacks its right operand at every call. With few tokens that is a third of its
-time, so the matrix goes on the left. New weights then need no transpose either, and no second copy.
+XLA's CPU matmul repacks its right operand at every call. With few tokens that is a third of its
+time, so here the weight matrix is the left operand. New weights then need no transpose either, and
+no second copy.
 """
 
 from typing import Any
@@ -38,12 +39,15 @@ class _StoredLinear(nnx.Module):
 
 
 class StoredDecoder(Decoder):
+    """A `Decoder` whose output head multiplies with the weight matrix on the left."""
+
     def project(self, x: Array, head: Array) -> Array:
         # Fused with the transpose, the softmax would not be vectorized.
         return jax.lax.optimization_barrier(_times(x, head))
 
 
 def stored_layer(config: ModelConfig) -> Layer:
+    """A `Layer` whose projections take their matrices as [outputs, inputs]."""
     layer = Layer(config)
     for block in (layer.self_attn, layer.mlp):
         for name, module in list(vars(block).items()):

@@ -1,1 +1,1 @@
-"""The engines that others make: vLLM and SGLang-Jax. Each is imported only when it is chosen."""
+"""The third-party engines, vLLM and SGLang-Jax. Each is imported only when it is chosen."""

@@ -23,7 +23,11 @@ def list_parameters(state: Any) -> list[Parameter]:
 
 
 def replace_leaves(leaves: Sequence[jax.Array], arrays: Mapping[int, np.ndarray]) -> list[Any]:
-    """Frees each old leaf before it places the new one, as the cache fills the rest of the device."""
+    """Puts `arrays` on the devices in place of the leaves at those indices.
+
+    Each old leaf is freed before its replacement is placed, because the KV cache leaves no room for
+    both.
+    """
     replaced = list(leaves)
     for index, array in arrays.items():
         sharding = leaves[index].sharding

@@ -1,4 +1,4 @@
-"""Makes an Engine of a backend that cannot change its weights under a running request.
+"""Builds an `Engine` on a backend that cannot change its weights while a request runs.
 
 An update interrupts every request, swaps the weights, drops the cache, and submits each prompt again
 with its reply so far. So one attempt at a reply sees one version, and a reply may take several.
@@ -33,6 +33,11 @@ Sampled = tuple[int, float]
 
 
 class Backend(Protocol):
+    """The calls that differ between vLLM and SGLang-Jax. `ExternalEngine` does the rest.
+
+    An attempt is one request to the backend, and runs under one version of the weights.
+    """
+
     async def start(self) -> Sequence[Parameter]:
         """Returns every array in the engine's model."""
 
@@ -55,6 +60,8 @@ class Backend(Protocol):
 
 
 class ExternalEngine:
+    """The `Engine` for vLLM and SGLang-Jax, which joins a backend's attempts into whole replies."""
+
     def __init__(self, config: RunConfig, backend: Backend) -> None:
         self._config = config
         self._backend = backend
@@ -70,7 +77,8 @@ class ExternalEngine:
         tensors = StoredTensors(folder, self._model)
         try:
             self._layout = EngineLayout(await self._backend.start(), self.shapes, self._model)
-            # The engine has read these itself. Loading them our way lets the join check test that.
+            # The engine has already loaded these weights itself. Loading them again through
+            # `update` means that the join check also tests our mapping of tensors to its arrays.
             await self.update(0, tensors)
         except BadWeights as error:
             raise InputError(
@@ -110,10 +118,14 @@ class ExternalEngine:
                 raise RuntimeError("the engine ended a request without a token")
 
     def _is_unbroken(self, version: int) -> bool:
+        """Whether no update has begun since the engine was at this version."""
         return self._open.is_set() and self._version == version
 
     async def _attempt(self, request: Request) -> AsyncGenerator[Sampled, None]:
-        """A task reads the backend, so that a caller who reads slowly cannot hold up an update."""
+        """Yields one attempt's tokens.
+
+        A separate task reads from the backend, so a slow caller cannot hold up a weight update.
+        """
         name = uuid.uuid4().hex
         parts: asyncio.Queue[list[Sampled] | None] = asyncio.Queue()
         wanted = True

@@ -1,7 +1,7 @@
 """Turns Hugging Face's tensors into an engine's own arrays.
 
 Every tensor goes into some array, and every array comes from tensors or is known to hold no weight.
-If either fails, the model is refused: a weight that is left out would go stale without a sign.
+Otherwise the model is refused, because a weight that updates miss would silently stay at version 0.
 """
 
 import re
@@ -30,14 +30,22 @@ _NO_WEIGHT = re.compile(
 
 
 class Parameter(NamedTuple):
+    """The description of one array in an external engine's model, under the engine's name."""
+
     name: str
     shape: Sequence[int]
     dtype: str
     shards: int
-    """Into how many parts its last axis is split between devices."""
+    """How many devices its last axis is split over."""
 
 
 class EngineLayout:
+    """Maps Hugging Face's tensors to the arrays of one running engine.
+
+    Engines rename, transpose, fuse and pad the tensors. The mapping is inferred from the names and
+    shapes that the engine lists, and the constructor raises BadWeights if it has a gap.
+    """
+
     def __init__(
         self,
         parameters: Sequence[Parameter],
@@ -67,7 +75,11 @@ class EngineLayout:
     def arrange(
         self, tensors: Mapping[str, np.ndarray], keep: Callable[[int, np.ndarray], T]
     ) -> dict[int, T]:
-        """Calls `keep` with each array and its place among the parameters, on several threads."""
+        """Builds each of the engine's arrays, on several threads.
+
+        `keep` is called with the parameter's index and its array. Its results are returned by
+        index.
+        """
 
         def arrange_one(index: int) -> tuple[int, T]:
             parameter = self._parameters[index]
@@ -124,7 +136,7 @@ class EngineLayout:
         return heads.reshape(*array.shape[:-1], -1) if flat else _pad(heads, shape)
 
     def _fuse(self, parts: list[np.ndarray], shards: int) -> np.ndarray:
-        """vLLM's PyTorch models join projections so that each device has its slice of each."""
+        """Joins projections as vLLM's PyTorch models do: each device's shard holds a slice of each."""
         parts = [part.T for part in parts]
         if len(parts) == 3 and shards > self._model.kv_heads:
             wide = (*parts[1].shape[:-1], shards * self._model.head_size)

@@ -1,4 +1,4 @@
-"""What both engines are told, and how the user's options join that."""
+"""The settings that vLLM and SGLang-Jax share, and how `sampler.options` is merged in."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ from tunix_common.errors import InputError
 
 
 def on_cpu() -> bool:
-    """Asks no device: a process that opened the TPU would keep the engine's own from it."""
+    """Reads the environment, not JAX: opening the TPU here would lock the engine out of it."""
     return os.environ.get("JAX_PLATFORMS") == "cpu"
 
 

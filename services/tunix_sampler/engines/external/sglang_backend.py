@@ -20,7 +20,7 @@ from tunix_sampler.engines.external.engine import Sampled
 from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import on_cpu, precision, with_options
 
-# It keeps this many positions of its context to itself.
+# SGLang-Jax reserves this many positions of its context length for itself.
 _RESERVED_TOKENS = 8
 _STREAM_TOKENS = 16
 _IDLE_SECONDS = 0.002
@@ -28,6 +28,12 @@ _FLUSH_SECONDS = 300
 
 
 class SglangBackend:
+    """The `Backend` for SGLang-Jax, whose scheduler runs in threads of the sampler's process.
+
+    SGLang-Jax expects a process of its own, so `_launch` patches its signal handling, its logging
+    and its idle loop.
+    """
+
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._manager: Any
@@ -37,10 +43,11 @@ class SglangBackend:
     async def start(self) -> Sequence[Parameter]:
         loop = asyncio.get_running_loop()
         failed = asyncio.Event()
-        # This signal is how its threads report an error.
+        # SGLang-Jax's threads report an error by sending SIGQUIT.
         loop.add_signal_handler(signal.SIGQUIT, failed.set)
         await asyncio.to_thread(self._launch)
-        # Left to itself, it would take SIGTERM from the sampler along with this task.
+        # If the manager started this task itself, it would also replace the sampler's SIGTERM
+        # handler.
         self._manager.no_create_loop = True
         self._listening = asyncio.create_task(self._manager.handle_loop())
         loop.add_signal_handler(signal.SIGQUIT, self._listening.cancel)
@@ -56,29 +63,30 @@ class SglangBackend:
         from sgl_jax.srt.server_args import ServerArgs
         from sgl_jax.srt.utils import common_utils
 
-        # Otherwise it adds a handler of its own, and every line of the log appears twice.
+        # Otherwise SGLang-Jax adds its own log handler, and every line appears twice.
         common_utils._logger_initialized = True
-        # That installs signal handlers, which only the main thread may do. But the main thread has
-        # to answer health checks while the engine compiles.
+        # This function installs signal handlers, which only the main thread may do. We launch from
+        # another thread, so that the main one can answer health checks while the engine compiles.
         engine._set_envs_and_config = lambda arguments: None
         self._mend_llama3_rotary()
         launched = engine.Engine(server_args=ServerArgs(**self._options(ServerArgs)))
         scheduler = launched.scheduler_info["scheduler"]
         self._manager = launched.tokenizer_manager
         self._runner = scheduler.tp_worker.worker.model_runner
-        # They expect a process of their own, and would report errors by a signal to our parent.
+        # The scheduler and its worker report errors by signalling their parent process. Here that
+        # must be this process, not its parent.
         scheduler.parent_process = scheduler.tp_worker.parent_process = psutil.Process()
         check_memory = scheduler.on_idle
 
         def rest() -> None:
-            # Otherwise its loop spins, and competes with the sampler's own thread for the GIL.
+            # Otherwise the idle scheduler spins, and competes with the sampler for the GIL.
             check_memory()
             time.sleep(_IDLE_SECONDS)
 
         scheduler.on_idle = rest
 
     def _mend_llama3_rotary(self) -> None:
-        """It defines Llama 3's scaled frequencies, and then rotates by the unscaled ones."""
+        """Fixes a bug: SGLang-Jax defines Llama 3's scaled frequencies, but uses unscaled ones."""
         from sgl_jax.srt.layers.embeddings import Llama3RotaryEmbedding
 
         rotary = read_model_config(model_folder(self._config.model)).rotary
@@ -107,7 +115,7 @@ class SglangBackend:
             "max_running_requests": config.sampler.max_sequences,
             "tp_size": config.sampler.tensor_parallel or 1,
             "enable_single_process": True,
-            # With a tokenizer, it drops special tokens from the ids.
+            # With a tokenizer, SGLang-Jax drops special tokens from the output ids.
             "skip_tokenizer_init": True,
             "stream_output": False,
         }
@@ -144,7 +152,7 @@ class SglangBackend:
                 seen += len(tokens)
                 yield [(int(token), float(logprob)) for logprob, token, _ in scored]
         finally:
-            # It never forgets a request that was aborted in its queue.
+            # SGLang-Jax leaks the state of a request that is aborted while still queued.
             self._manager.rid_to_state.pop(name, None)
 
     async def interrupt(self, names: Collection[str]) -> None:
@@ -158,7 +166,8 @@ class SglangBackend:
         yield await asyncio.to_thread(layout.arrange, tensors, lambda index, array: array)
 
     async def swap(self, staged: dict[int, np.ndarray]) -> None:
-        # It refuses until its last batch is done, so this also shows that the old arrays are idle.
+        # The flush is refused until the last batch is done, so its success also shows that the old
+        # arrays are no longer in use.
         deadline = time.monotonic() + _FLUSH_SECONDS
         while not (await self._manager.flush_cache()).success:
             if time.monotonic() > deadline:

@@ -28,6 +28,12 @@ _ENVIRONMENT = {
 
 
 class VllmBackend:
+    """The `Backend` for vLLM.
+
+    New weights reach vLLM's process as files in a temporary folder, which
+    `vllm_worker.WeightsExtension` loads there.
+    """
+
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._llm: Any
