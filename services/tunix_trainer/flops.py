@@ -1,4 +1,4 @@
-"""What model FLOP utilisation is made of: the work in a token, and the most that the chips can do."""
+"""The two inputs of model FLOPs utilisation (MFU): FLOPs per token, and the chips' peak rate."""
 
 import contextlib
 import math
@@ -16,7 +16,8 @@ def flops_per_token(model: ModelConfig, frozen: bool) -> int:
     if "lm_head.weight" in shapes:
         del shapes["model.embed_tokens.weight"]  # Untied, it is only looked up.
     weights = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
-    # A multiply and an add each for the output, the input's gradient and the weights' gradient.
+    # Each weight costs a multiply and an add in the forward pass, in the input's gradient and,
+    # unless it is frozen, in its own gradient.
     return (4 if frozen else 6) * weights
 
 
@@ -32,7 +33,7 @@ def peak_flops() -> float | None:
 
 
 def report_flops(model: ModelConfig, frozen: bool) -> None:
-    """`frozen` says that only adapters are trained."""
+    """Reports both as gauges. `frozen` says that only LoRA adapters are trained."""
     flops, peak = flops_per_token(model, frozen), peak_flops()
     recorder.gauge("flops_per_token", lambda: flops)
     recorder.gauge("peak_flops", lambda: peak)

@@ -36,10 +36,14 @@ async def serve(config: RunConfig, server: Server, host: int = 0) -> None:
         raise InputError(f"--host-index: {host} is not below train.hosts ({config.train.hosts}).")
     model = read_model_config(model_folder(config.model))
     check_context(config)
-    await (_follow(config, model, server, host) if host else _lead(config, model, server))
+    if host == 0:
+        await _lead(config, model, server)
+    else:
+        await _follow(config, model, server, host)
 
 
 async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
+    """Runs host 0, which is the whole trainer unless `train.hosts` is more than 1."""
     publisher = Publisher(config, model)
     publisher.add_to(server)
     leader = LeaderHost(config.train.hosts, server.draining) if config.train.hosts > 1 else None
@@ -71,9 +75,12 @@ async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
             await leader.stop()
 
     async with server.running():
-        # A loop that drains returns by itself, once its checkpoint is logged.
+        # On SIGTERM, stop at once if the loop has not started. A running loop returns by itself,
+        # once the broker has logged its last checkpoint.
         work = [train(), publisher.run(), server.drained(lambda: loop is None)]
-        await server.run(*work, *([leader.watch()] if leader else []))
+        if leader:
+            work.append(leader.watch())
+        await server.run(*work)
     if loop is None or not loop.run_is_over:
         raise Interrupted("The trainer was told to stop before the end of the run.")
 

@@ -61,6 +61,7 @@ def _on_each_device(
 
 
 def attention_for(batch: Batch, cap: float | None, placement: Placement) -> Attend:
+    """Chooses the Pallas kernel on a TPU, and otherwise plain or tiled attention by row length."""
     tree = batch.subtree_end, batch.positions
     if placement.on_tpu:
         return kernel_attention(*tree, cap, placement)

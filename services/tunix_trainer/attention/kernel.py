@@ -5,7 +5,10 @@ compiled kernel serves every tree, and a masked tile costs neither arithmetic no
 One tile of scores exists at a time: the backward kernels compute it again from each query's
 log-sum-exp.
 
-A tile is [keys, queries]. That makes each per-query figure a row, which a TPU stores without padding.
+A tile is [keys, queries]. That makes each per-query statistic a row, which a TPU stores unpadded.
+
+The forward pass is flash attention's online softmax: `peak` is a query's running maximum score,
+`total` its running sum of exponentials, and `mixed` the attention output.
 """
 
 import functools
@@ -21,8 +24,8 @@ from jax.experimental.pallas import tpu as pltpu
 from tunix_common.models.decoder import soft_cap
 
 _LANES = 128
-# Finite, so that a query that sees nothing in its first tiles gets no NaN. Its own key comes later,
-# and scales what it has gathered until then to 0.
+# The score of a masked key. It is finite, so that a query that sees no key in its first tiles gets
+# no NaN. When it reaches a visible key, the rescaling turns what it summed before into 0.
 _MASKED = -1e30
 Ref = Any
 
@@ -34,11 +37,9 @@ class _Options(NamedTuple):
 
 
 class _Mask(NamedTuple):
-    """The rows, joined end to end."""
+    """The attention mask of all the rows, concatenated into one sequence."""
 
-    keys: (
-        Array  # [tokens, 2]: each key's subtree end, and the first position that is too far from it
-    )
+    keys: Array  # [tokens, 2]: each key's subtree end, and the first position past its window
     positions: Array  # [1, tokens]
     needed: Array  # [query blocks, key blocks]
 
@@ -106,7 +107,7 @@ def _forward(options: _Options, q: Array, k: Array, v: Array, mask: _Mask) -> tu
 def _backward(options: _Options, kept: Any, d_mixed: Array) -> tuple[Array, Array, Array, None]:
     q, k, v, mask, mixed, log_total = kept
     block, size = options.block, q.shape[-1]
-    # The softmax's gradient subtracts this from that of each weight.
+    # The softmax's backward pass subtracts this weighted mean from each weight's gradient.
     mean = jnp.sum(mixed.astype(jnp.float32) * d_mixed, axis=-1)[:, None]
 
     def inputs(grid: _Grid) -> list[tuple[Array, pl.BlockSpec]]:
@@ -195,7 +196,7 @@ def _product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
 
 
 class _Grid:
-    """Visits the needed tiles, with all that add to one output block in a row.
+    """A Pallas grid over the needed tiles. Tiles that add to one output block are consecutive.
 
     The outputs are blocks of queries, and the grid is (head, tile, 1). With `by_key` they are blocks
     of keys, and it is (kv head, tile, head of its group).
@@ -205,7 +206,7 @@ class _Grid:
         self._options, self._q, self._k, self._mask, self._by_key = options, q, k, mask, by_key
         block, size, group = options.block, q.shape[-1], len(q) // len(k)
         blocks = len(mask.needed)
-        # One more than there can be, so that the last tile has a next one to differ from.
+        # One entry more than the most tiles possible, so that `_tile` can always look at the next.
         self._tiles = jnp.nonzero(
             mask.needed.T if by_key else mask.needed,
             size=blocks * (blocks + 1) // 2 + 1,

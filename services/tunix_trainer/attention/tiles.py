@@ -2,6 +2,9 @@
 
 Only the tiles in which some query sees some key are visited, and each stays in the processor's cache.
 The backward pass computes a tile again from each query's log-sum-exp.
+
+The forward pass is flash attention's online softmax: `peak` is a query's running maximum score,
+`total` its running sum of exponentials, and `mixed` the attention output.
 """
 
 import functools
@@ -14,15 +17,15 @@ from jax import Array
 from tunix_common.models.decoder import kept, soft_cap
 
 BLOCK = 128
-# Finite, so that a query that sees nothing in its first tiles gets no NaN. Its own key comes later,
-# and scales what it has gathered until then to 0.
+# The score of a masked key. It is finite, so that a query that sees no key in its first tiles gets
+# no NaN. When it reaches a visible key, the rescaling turns what it summed before into 0.
 _MASKED = -1e30
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Keys(NamedTuple):
-    """The rows, joined end to end. Each is [blocks, BLOCK]."""
+    """The keys of all the rows, concatenated into one sequence. Each field is [blocks, BLOCK]."""
 
     nodes: Array
     subtree_end: Array
@@ -119,7 +122,7 @@ def _backward(
     cap: float | None, residuals: Any, d_mixed: Array
 ) -> tuple[Array, Array, Array, None, None]:
     q, k, v, queries, keys, mixed, log_total = residuals
-    # The softmax's gradient subtracts this from that of each weight.
+    # The softmax's backward pass subtracts this weighted mean from each weight's gradient.
     mean = jnp.sum(mixed.astype(jnp.float32) * d_mixed, axis=-1, keepdims=True)
 
     def query_block(sums: tuple[Array, Array], own: Any) -> tuple[tuple[Array, Array], Array]:

@@ -1,4 +1,4 @@
-"""Any host but the first: it does as host 0 does, and talks to no other service."""
+"""Every trainer host except host 0. It carries out host 0's orders."""
 
 import asyncio
 
@@ -22,6 +22,12 @@ Orders = Stream[FollowRequest, FollowResponse]
 
 
 class FollowerHost:
+    """Repeats each of host 0's operations on this host's own learner and checkpoints.
+
+    The orders arrive on one stream from `LeaderHost`. The only thing sent back is that this host
+    got SIGTERM, so that the whole trainer drains.
+    """
+
     def __init__(self, config: RunConfig, learner: Learner, tensors: StoredTensors) -> None:
         self._config = config
         self._learner = learner
@@ -45,7 +51,8 @@ class FollowerHost:
                 while not (order := await _receive(stream)).HasField("stop"):
                     await asyncio.to_thread(self._obey, order)
                     if order.HasField("save"):
-                        # Host 0 would learn only from a timeout that a write has failed here.
+                        # Wait for the write in the background, so that a failure ends this host at
+                        # once. Otherwise host 0 would learn of it only from a timeout.
                         tasks.create_task(asyncio.to_thread(self._checkpoints.wait))
                 relay.cancel()
         await asyncio.to_thread(leave_devices)

@@ -9,7 +9,10 @@ from tunix_common.models.tensors import LAYERS
 
 
 class Gatherer:
-    """Replicates a layer at a time, as no device has room for a whole model."""
+    """Copies sharded weights into host memory, for host 0 to publish.
+
+    It replicates one layer at a time, because no device has room for the whole model.
+    """
 
     def __init__(self, placement: Placement) -> None:
         self._whole = jax.jit(lambda array: array, out_shardings=placement.replicated)
@@ -19,7 +22,7 @@ class Gatherer:
         )
 
     def gather(self, snapshot: Params, *, keep: bool) -> dict[str, np.ndarray]:
-        """Every host calls this. Those that do not `keep` the result get nothing."""
+        """A collective, so every host must call it. Without `keep`, the result is empty."""
         kept = {
             name: np.empty(array.shape, array.dtype) for name, array in snapshot.items() if keep
         }

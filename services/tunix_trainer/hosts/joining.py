@@ -26,7 +26,7 @@ def join_devices(config: RunConfig, host: int) -> None:
         coordinator = config.network.coordinator or f"{leader}:{_COORDINATOR_PORT}"
         on_loopback = coordinator.startswith(("127.", "localhost:", "[::1]:"))
         _log.info("joining at %s, as host %d of %d", coordinator, host, hosts)
-        # That service would take SIGTERM for itself, and the trainer would not drain.
+        # JAX's preemption service would take over SIGTERM, and the trainer would not drain.
         jax.config.update("jax_enable_preemption_service", False)
         _compile_alike()
         jax.distributed.initialize(
@@ -42,8 +42,8 @@ def join_devices(config: RunConfig, host: int) -> None:
 def _compile_alike() -> None:
     """Keeps Python's call stack, which is not the same on host 0, out of the compiled programs.
 
-    XLA names a launch by its program's fingerprint, which covers that stack. Hosts whose names differ
-    wait for one another for ever.
+    XLA identifies a launch by its program's fingerprint, which includes that stack. If the hosts'
+    fingerprints differ, they wait for one another for ever.
     """
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # Or else the cache could answer with a program that was compiled with a stack.
@@ -67,13 +67,13 @@ def _join_pathways(hosts: int) -> None:
 
 
 def leave_devices() -> None:
-    """Returns once every host has called it. JAX takes any other way of leaving for a crash."""
+    """Returns once every host has called it. JAX treats any other exit of a host as a crash."""
     jax.distributed.shutdown()
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Around work that needs every host. A broken collective means that another one is gone."""
+    """Wraps work that needs every host. Raises Interrupted if a collective loses one of them."""
     try:
         yield
     except Exception as error:

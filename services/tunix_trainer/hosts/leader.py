@@ -1,4 +1,4 @@
-"""Host 0: a learner and checkpoints that have the other hosts do as they do."""
+"""Host 0 of the trainer, which has the other hosts repeat each operation on its devices."""
 
 import asyncio
 import contextlib
@@ -23,19 +23,27 @@ from tunix_trainer.learning.learner import Learner, State
 
 
 class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
+    """The gRPC service on host 0 that streams orders to each `FollowerHost`.
+
+    `LeadingLearner` and `LeadingCheckpoints` send the orders, through `ordering`.
+    """
+
     def __init__(self, hosts: int, draining: asyncio.Event) -> None:
         self._loop = asyncio.get_running_loop()
         self._draining = draining
-        # These stay short: the next collective holds this host until the others have caught up.
+        # These queues need no bound: the next collective blocks host 0 until the others catch up.
         self._orders = {host: asyncio.Queue[FollowResponse]() for host in range(1, hosts)}
         self._absent = set(self._orders)
         self.all_present = asyncio.Event()
-        """Wait for this before the first collective, which gives up on a host that still compiles."""
+        """Await this before the first collective, which would time out on a host still compiling."""
         self._lost: asyncio.Queue[int] = asyncio.Queue()
 
     @contextlib.contextmanager
     def ordering(self, **order: Any) -> Iterator[None]:
-        """Sends the order, for the block to carry out here. Any thread may call this."""
+        """Sends an order to the other hosts. The block does the same work on this one.
+
+        Any thread may call this.
+        """
         response = FollowResponse(**order)
         for orders in self._orders.values():
             self._loop.call_soon_threadsafe(orders.put_nowait, response)
@@ -77,6 +85,8 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
 
 
 class LeadingLearner(Learner):
+    """Host 0's `Learner`. Each method first orders the other hosts to make the same call."""
+
     def __init__(self, config: RunConfig, model: ModelConfig, leader: LeaderHost) -> None:
         super().__init__(config, model)
         self._ordering = leader.ordering
@@ -103,7 +113,7 @@ class LeadingLearner(Learner):
             return super().apply(denominator)
 
     def snapshot(self) -> dict[str, Any]:
-        """In this host's memory, as the publisher cannot reach the other hosts' devices."""
+        """Gathers the weights into this host's memory. The publisher cannot read other hosts."""
         with self._ordering(snapshot={}):
             return self._gatherer.gather(super().snapshot(), keep=True)
 
@@ -113,6 +123,8 @@ class LeadingLearner(Learner):
 
 
 class LeadingCheckpoints(Checkpoints):
+    """Host 0's `Checkpoints`. Every host takes part in each save and restore."""
+
     def __init__(self, folder: str, trainer: str, leader: LeaderHost) -> None:
         self._ordering = leader.ordering
         with self._ordering(trainer=trainer):

@@ -1,4 +1,4 @@
-"""Devices of a TPU slice that is not there. Programs compile for them, and cannot run."""
+"""Compile-only devices for a TPU slice that this machine does not have."""
 
 import importlib.util
 import os

@@ -23,6 +23,11 @@ _GIB = 2**30
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The memory that training needs on each device of a slice, as `tunixctl plan` prints it.
+
+    `rows` and `length` are the shape of the last bucket, for which the step was compiled.
+    """
+
     tpu: Slice
     mesh: MeshShape
     precision: str
@@ -30,9 +35,9 @@ class MemoryPlan:
     rows: int
     length: int
     held: dict[str, float]
-    """GiB on each device of what is there between steps. The slice's size divides all of it."""
+    """GiB per device of what stays allocated between steps, by part. More chips shrink all of it."""
     working: float
-    """GiB on each device that the hungriest program needs beside that."""
+    """GiB per device of temporary memory on top of that, for the program that needs the most."""
 
     @property
     def total(self) -> float:
@@ -83,7 +88,9 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
     if held < capacity:
         if most_tensor(model) % (2 * mesh.tensor) == 0 and plan.rows > 1:
             yield f"Set train.mesh.tensor={2 * mesh.tensor}, which splits each row over more devices."
-        key = "train.buckets and " * bool(config.train.buckets) + "rollout.max_episode_tokens"
+        key = "rollout.max_episode_tokens"
+        if config.train.buckets:
+            key = f"train.buckets and {key}"
         yield f"Lower {key}: activations grow with the {plan.length:,} tokens of a row."
     if config.train.lora is None and held > capacity / 4:
         yield "Set `train.lora`: a frozen weight takes 2 bytes, and a trained one 18."
@@ -95,12 +102,13 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
 
 
 def _gib(shapes: Any) -> float:
-    """On one device."""
+    """The GiB that these sharded arrays take on one device."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in leaves) / _GIB
 
 
 def _working_gib(program: Lowered, arguments: Any) -> float:
+    """The GiB per device that a program needs beyond its arguments."""
     try:
         memory: Any = program.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

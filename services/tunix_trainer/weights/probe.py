@@ -15,7 +15,7 @@ _TEXT = (
 
 
 def probe_tokens(folder: Path, vocabulary: int) -> np.ndarray:
-    """Plain text where possible: on arbitrary ids, a model's rounding errors are much larger."""
+    """The probe's token ids: real text if possible, as arbitrary ids magnify rounding errors."""
     path = folder / "tokenizer.json"
     tokens = Tokenizer.from_file(str(path)).encode(_TEXT).ids if path.exists() else []
     # A tokenizer that cannot spell the text gives one id over and over, which tests little.

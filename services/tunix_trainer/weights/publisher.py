@@ -28,14 +28,23 @@ _LOOK_AGAIN_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Offer:
+    """A new version that the training loop hands to the publisher. It may still be on the devices."""
+
     version: int
     snapshot: Params
     logits: np.ndarray
-    """For the publisher's `probe_tokens`."""
+    """This version's logits on `Publisher.probe_tokens`, for a new sampler's join check."""
     precision: str
 
 
 class Publisher(weights_pb2_grpc.VersionsServiceServicer):
+    """Announces each new version to the samplers, and tells each one where to download it.
+
+    The training loop calls `offer`, which returns at once. Only the newest version is kept, so a
+    slow sampler skips some. Each sampler has one `Subscribe` stream, on which it reports what it
+    holds and asks for the next version.
+    """
+
     def __init__(self, config: RunConfig, model: ModelConfig) -> None:
         self.probe_tokens = probe_tokens(model_folder(config.model), model.vocabulary)
         self.shelf = Shelf()
@@ -59,7 +68,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
         self._offer_made.set()
 
     async def run(self) -> None:
-        """Brings each offered version to the host, while the next step runs."""
+        """Copies each offered version to host memory and announces it, while the next step runs."""
         while await self._offer_made.wait():
             self._offer_made.clear()
             await self._publish(self._offered)
@@ -110,29 +119,30 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
             self._sources.members.remove(member)
 
     async def _answer(self, member: Member, request: SubscribeRequest) -> SubscribeResponse:
-        least = max(request.version + (not request.joining), 0)
+        # A joining sampler needs the probe, even if it already has the newest version.
+        least = max(request.version if request.joining else request.version + 1, 0)
         async with self._changed:
             await self._changed.wait_for(lambda: self._announcement.version >= least)
-            while (peer := self._find_source(member, request)) is None:
+            while not self._assign_source(member, request):
                 # A download that we wait for may become overdue, or its sampler may die.
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
                         await self._changed.wait()
-            response = SubscribeResponse(peer=peer, probe=self._probe if request.joining else None)
+            response = SubscribeResponse(probe=self._probe if request.joining else None)
+            if member.download and member.download.peer:
+                response.peer = member.download.peer.address
             response.MergeFrom(self._announcement)
             return response
 
-    def _find_source(self, member: Member, request: SubscribeRequest) -> str | None:
-        """A peer's address, an empty one for the trainer, or None for none yet."""
+    def _assign_source(self, member: Member, request: SubscribeRequest) -> bool:
+        """Sets `member.download`, if it needs one. Returns False if it must wait for a source."""
         version, weights = self._announcement.version, self.shelf.weights
         if version == request.version or weights is None:
-            return ""
+            return True
         # A sampler at version 0 has downloaded nothing, and so has no base.
         in_full = request.version == 0 or version - request.version > len(weights.differences)
         now = time.monotonic()
         download = self._sources.assign(
             member, version, weights.size, now, in_full=in_full, direct=request.source_failed
         )
-        if download is None:
-            return None
-        return download.peer.address if download.peer else ""
+        return download is not None
