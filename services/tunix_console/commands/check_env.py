@@ -46,7 +46,8 @@ def check_env(
         async with connect_remote(address, credentials=credentials) as channel:
             async for check, fault in Checks(channel, name, task, action, timeout).run():
                 print(f"FAIL  {check}: {fault}" if fault else f"ok    {check}", flush=True)
-                faults += fault is not None
+                if fault is not None:
+                    faults += 1
         return not faults
 
     if not asyncio.run(passes()):

@@ -9,7 +9,7 @@ import typer
 from tunix_console.commands import Overrides, RunFile
 
 if TYPE_CHECKING:
-    pass
+    from tunix_trainer.planning.plan import MemoryPlan
 
 
 def plan(

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Target(enum.StrEnum):
+    """The services that can be profiled: those that run JAX."""
+
     trainer = enum.auto()
     sampler = enum.auto()
 
@@ -61,7 +63,7 @@ def profile(
 
 
 def _find(run_dir: Path, service: str, given: "Credentials") -> tuple[str, "Credentials"]:
-    """The address of the service's replica that was heard last, and the credentials for it."""
+    """The address of the service's replica that reported most recently, and credentials for it."""
     from tunix_console.views.sources import Source
 
     status = Source(str(run_dir), given).status()

@@ -9,6 +9,8 @@ from tunix_console.commands import Overrides, RunFile
 
 
 class Service(enum.StrEnum):
+    """The five services. Each is the package `tunix_<name>`."""
+
     broker = enum.auto()
     rollout = enum.auto()
     environment = enum.auto()

@@ -61,6 +61,6 @@ def _updates(source: "Source") -> Iterator[dict[str, Any]]:
         try:
             update = source.status()
         except InputError as error:
-            # A broker leaves when its run ends.
+            # The broker exits when its run ends, so it may simply have finished.
             update |= {"state": "unknown", "reason": str(error), "waiting_for": []}
         yield update

@@ -27,6 +27,8 @@ _Health = health_pb2.HealthCheckResponse
 
 @dataclass
 class Checks:
+    """The test suite of `tunixctl check-env`, against one server and one task."""
+
     channel: Channel
     environment: str
     task_json: str
@@ -35,7 +37,11 @@ class Checks:
     timeout: float
 
     async def run(self) -> AsyncIterator[tuple[str, Fault | None]]:
-        """Yields each check's name and fault. Without a whole episode the rest would say no more."""
+        """Yields each check's name, and its fault or None.
+
+        Stops early if the server is not ready or cannot play one episode, since every later check
+        would fail for the same reason.
+        """
         for name, check in [
             ("is ready", self._ready),
             ("plays an episode", self._play),
@@ -89,7 +95,7 @@ class Checks:
 
     async def _odd_actions(self) -> None:
         if self.action and self.action.HasField("json"):
-            return  # The user's own agent stands between the model and this server.
+            return  # JSON actions come from the user's own agent, never straight from the model.
         async with self._episode() as probe:
             tool = _first_tool(probe.outcomes[0])
         actions = {f"the text {text!r}": Step(text=text) for text in _ODD_TEXTS}
@@ -118,7 +124,7 @@ class Checks:
                 if await probe.reset(self._reset(0)):
                     probes.append(probe)
             together = await self._play_out(probes)
-        # Only a server that repeats itself when alone can be held to it.
+        # The comparison is fair only if the server is deterministic when it plays one episode.
         if all(run == alone[0] for run in alone) and together != alone[0] * len(probes):
             raise Fault(
                 "an episode went otherwise beside others than it does alone. Keep each episode's "
@@ -131,7 +137,7 @@ class Checks:
                 pass
 
     async def _play_out(self, probes: list[Probe]) -> list[Any]:
-        """Takes the episodes in turn to their ends. Returns what happened in each."""
+        """Steps the episodes in turn until they end. Returns each one's outcomes and reward."""
         for turn in range(_TURNS):
             for probe in probes:
                 if probe.ending is None:

@@ -27,6 +27,12 @@ _CURES = {
 
 
 class Probe:
+    """Plays one episode against the server under test, and checks every response.
+
+    Call `reset`, then `step` until `ending` is set, then `finish`. Leaving the `with` block cancels
+    the stream.
+    """
+
     def __init__(self, channel: grpc.aio.Channel, timeout: float) -> None:
         self._stream: Stream[PlayRequest, PlayResponse] = Stream(
             environment_pb2_grpc.EnvironmentServiceStub(channel).Play()
@@ -42,7 +48,7 @@ class Probe:
 
     @property
     def ending(self) -> "Finish.Reason | None":
-        """Why no further Step may be sent, if none may."""
+        """The reason with which the episode must now finish, or None if it can take a Step."""
         last = self.outcomes[-1]
         if last.terminated or last.truncated:
             return Finish.REASON_COMPLETED if last.terminated else Finish.REASON_TRUNCATED

@@ -1,4 +1,4 @@
-"""Serves the page and its data, on loopback only and only to be read."""
+"""Serves the dashboard's page and data. It is read-only, and listens on loopback only."""
 
 import contextlib
 import json
@@ -19,6 +19,8 @@ _POLICY = "default-src 'self'; frame-ancestors 'none'; require-trusted-types-for
 
 
 class Dashboard(ThreadingHTTPServer):
+    """The HTTP server of `tunixctl dashboard`: static files, and each view at `/api/NAME`."""
+
     request_queue_size = 64
 
     def __init__(self, source: Source, port: int) -> None:
@@ -36,7 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: Dashboard
 
     def do_GET(self) -> None:
-        # Another site could point its own name at loopback, and read the run through the browser.
+        # Against DNS rebinding: another site could point its own name at loopback, and read the run
+        # through the user's browser.
         if not re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", self.headers["Host"] or ""):
             return self._fail(HTTPStatus.FORBIDDEN, "Open the dashboard as 127.0.0.1 or localhost.")
         url = urlsplit(self.path)

@@ -38,7 +38,11 @@ _log = logging.getLogger("keeper")
 
 
 def rescale(deployment: Object, is_over: bool | None) -> tuple[int, str] | None:
-    """The replica count and the state that a Deployment should get, or None to leave it alone."""
+    """The replica count and the state that a Deployment should get, or None to leave it alone.
+
+    `is_over` is None while it is unknown whether the run has ended. Then nothing is stopped or
+    restarted.
+    """
     annotations = deployment["metadata"]["annotations"]
     state = annotations.get(STATE)
     if state is None:
@@ -51,6 +55,8 @@ def rescale(deployment: Object, is_over: bool | None) -> tuple[int, str] | None:
 
 
 class Keeper:
+    """The keeper's calls to the Kubernetes API. They are repeated every few seconds."""
+
     def __init__(self, api: Any, namespace: str, token_file: Path) -> None:
         self._core: Any = client.CoreV1Api(api)
         self._any: Any = client.CustomObjectsApi(api)
@@ -58,6 +64,7 @@ class Keeper:
         self._token_file = token_file
 
     def keep_token(self) -> None:
+        """Creates the Secret `token` if it is missing, and copies it to the keeper's token file."""
         try:
             secret = self._core.read_namespaced_secret("token", self._namespace)
         except client.ApiException as error:
@@ -74,7 +81,10 @@ class Keeper:
             self._token_file.write_bytes(token)
 
     def keep_workloads(self, run_has_ended: bool | None) -> None:
-        """`run_has_ended` is the broker's word, or None while it does not answer."""
+        """Deletes replaced trainers, and scales the Deployments.
+
+        `run_has_ended` is what the broker says, or None while it does not answer.
+        """
         is_over = self._keep_trainers() or run_has_ended
         group, version, plural = _DEPLOYMENTS
         for deployment in self._list(_DEPLOYMENTS, ROLE):
@@ -92,7 +102,7 @@ class Keeper:
                 )
 
     def _keep_trainers(self) -> bool:
-        """Deletes all but the newest, and says whether that one has ended for good."""
+        """Deletes all trainer Jobs but the newest. Returns whether that one completed or failed."""
         trainers = [
             (kind, one)
             for kind in _TRAINERS

@@ -13,6 +13,11 @@ _ENVIRONMENT_PREFIX = "environment-"
 
 @dataclass(frozen=True)
 class ClusterLayout:
+    """Where a run goes on Kubernetes. `plan_layout` decides it, and `render` applies it.
+
+    `trainer` and `sampler` are their TPU node pools, or None in a run on CPUs.
+    """
+
     namespace: str
     overlay: str
     """The folder in `k8s/overlays` to start from."""

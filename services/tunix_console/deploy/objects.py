@@ -1,4 +1,4 @@
-"""Builds the manifests in `k8s/`, and finds one's way around the objects in them."""
+"""Builds the manifests in `k8s/` with Kustomize, and looks up objects and fields in them."""
 
 import shutil
 import subprocess
@@ -41,9 +41,9 @@ def workload(objects: list[Object], name: str) -> Object:
 
 def job_specs(job: Object) -> list[Object]:
     """A workload's own spec, or for a JobSet those of its head and its workers."""
-    return [one["template"]["spec"] for one in job["spec"].get("replicatedJobs", [])] or [
-        job["spec"]
-    ]
+    if replicated := job["spec"].get("replicatedJobs"):
+        return [one["template"]["spec"] for one in replicated]
+    return [job["spec"]]
 
 
 def pod_spec(owner: Object) -> Object:

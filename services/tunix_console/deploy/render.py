@@ -22,7 +22,7 @@ _TARGET_LOAD = 0.7
 
 
 def render(keys: dict[str, Any], config: RunConfig) -> list[Object]:
-    """`keys` are the run file's own, from which `config` was read."""
+    """The run's Kubernetes objects. `keys` is the run file as written, and `config` as checked."""
     layout, deploy = plan_layout(config), config.deploy
     found = _with_run_file(objects.build(layout.overlay), deployed_run_file(keys, config, layout))
 
@@ -186,7 +186,8 @@ def _with_environments(
         deployment = workload(own, service)
         for labelled in (deployment, deployment["spec"]["template"]):
             labelled["metadata"]["labels"][objects.ROLE] = "environment"
-        # After the renaming, which would also catch an operator's label or Secret of that name.
+        # This must follow the renaming, which would also change a user's node label or Secret that
+        # is called `environment`.
         _fit_pods(deployment, config, pods, "environment")
         pod = pod_spec(deployment)
         arguments = pod["containers"][0]["args"]

@@ -35,7 +35,7 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     if layout.sampler and config.sampler.engine != "jax" and not config.sampler.tensor_parallel:
         # Left to themselves, these engines would use one of the pod's devices.
         deployed["sampler"] = keys["sampler"] | {"tensor_parallel": layout.sampler.devices}
-    # Changing only this must not restart the services.
+    # Without the `deploy` section, a change to it alone does not restart the services.
     deployed.pop("deploy", None)
     _check_paths(deployed)
     return yaml.safe_dump(json.loads(json.dumps(deployed)), sort_keys=False)

@@ -26,5 +26,5 @@ def with_sandboxes(found: list[Object], namespace: str) -> list[Object]:
         if (one["kind"], role) == ("Deployment", "environment"):
             pod_spec(one).update(patch)
             pod_spec(one)["containers"][0].setdefault("env", []).extend(container["env"])
-    # Ahead of the pods that need them, and behind the run's own namespace.
+    # The sandbox objects go after the run's Namespace, and before the pods that need them.
     return [found[0], *read("sandbox.yaml"), *found[1:]]

@@ -19,12 +19,14 @@ _PLACEMENT_POLICY = "cloud.google.com/placement-policy-name"
 
 @dataclass(frozen=True)
 class NodePool:
+    """The GKE nodes of one TPU slice: the labels that select them, and the slice's size."""
+
     labels: dict[str, str]
     hosts: int
     chips_per_host: int
     pathways_type: str
     devices: int
-    """How many JAX sees in the whole slice."""
+    """How many devices JAX sees in the whole slice."""
 
 
 def node_pool(key: str, pods: OnTpu) -> NodePool | None:

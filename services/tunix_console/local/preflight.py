@@ -26,7 +26,10 @@ from tunix_sampler.engines.registry import check_installed
 
 
 def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
-    """Returns a digest of each source of tasks."""
+    """Checks the run's code, tasks and model, and raises InputError at the first problem.
+
+    Returns a digest of each source of tasks, by which a resumed run notices that they have changed.
+    """
     Grading(config.train)
     Chosen(config.train, "schedule")
     digests = {}
@@ -49,13 +52,18 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
 
 def _describe(tasks: Tasks, key: str) -> str:
     columns = list(json.loads(tasks[0]))
-    names = ", ".join(columns[:8] + ["..."] * (len(columns) > 8))
-    kind = f"{'held-out ' * (key == 'eval_tasks')}task{'s' * (len(tasks) > 1)}"
+    if len(columns) > 8:
+        columns = [*columns[:8], "..."]
+    names = ", ".join(columns)
+    kind = "tasks" if len(tasks) > 1 else "task"
+    if key == "eval_tasks":
+        kind = f"held-out {kind}"
     return printable(f"{len(tasks):,} {kind} ({'; '.join([names, *tasks.notes])})")
 
 
 @contextlib.contextmanager
 def _under(key: str) -> Iterator[None]:
+    """Prefixes an InputError from the block with the run-file key that it is about."""
     try:
         yield
     except InputError as error:
@@ -82,7 +90,10 @@ def _check_code(environment: EnvironmentConfig) -> None:
 
 
 def _check_takes_text(cls: type) -> None:
-    """A ToolEnvironment takes any text for the answer, so its tools would silently go unused."""
+    """Refuses a ToolEnvironment subclass that is paired with an agent whose actions are text.
+
+    It would take the first reply as the final answer, so its tools would silently go unused.
+    """
     if cls is ToolEnvironment or not issubclass(cls, ToolEnvironment):
         return
     if all(getattr(cls, name) is getattr(ToolEnvironment, name) for name in ("step", "_step_impl")):

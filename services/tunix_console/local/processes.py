@@ -25,6 +25,11 @@ _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)
 
 @dataclass
 class Process:
+    """One service of a local run: a child process that the launcher starts, watches and restarts.
+
+    A trainer of several hosts is one Process, host 0, with the others as its `followers`.
+    """
+
     name: str
     service: str
     address: str
@@ -59,9 +64,16 @@ class Process:
 
     @property
     def cause(self) -> "Process":
-        """Of this and its followers, the one whose end best explains the end of all."""
+        """Which of this process and its followers caused the exit.
+
+        When one trainer host fails, the others exit because they lost it. So an exit for any other
+        reason is preferred. If none has exited, it is this process.
+        """
         ended = [one for one in (self, *self.followers) if one._own_status is not None]
-        return min(ended, key=lambda one: one._own_status in _LOST_A_HOST, default=self)
+        for one in ended:
+            if one._own_status not in _LOST_A_HOST:
+                return one
+        return ended[0] if ended else self
 
     def kill(self) -> None:
         """Ends the process and whatever it started."""
@@ -98,7 +110,7 @@ def plan_processes(config: RunConfig, run_file: Path, overrides: Sequence[str]) 
     hosted = [environment for environment in config.environments if environment.cls]
     # The slowest to start come first. Each is a service, a name for --name, and a replica count.
     kinds: list[tuple[str, str | None, int]] = [
-        ("trainer", None, config.train.hosts * (config.train.steps != 0)),
+        ("trainer", None, 0 if config.train.steps == 0 else config.train.hosts),
         ("sampler", None, config.sampler.replicas),
         ("broker", None, 1),
         ("rollout", None, config.rollout.replicas),
@@ -124,11 +136,16 @@ def plan_processes(config: RunConfig, run_file: Path, overrides: Sequence[str]) 
     processes = []
     for (service, name), replicas in addresses.items():
         for number, address in enumerate(replicas):
-            label = "-".join([service, *filter(None, [name]), *[str(number)] * (len(replicas) > 1)])
-            python = (service == "sampler" and config.sampler.python) or sys.executable
-            command = [str(python), "-P", "-m", "tunix_console", "serve", service, *shared]
+            label = f"{service}-{name}" if name else service
+            if len(replicas) > 1:
+                label += f"-{number}"
+            python = sys.executable
+            if service == "sampler" and config.sampler.python:
+                python = str(config.sampler.python)
+            command = [python, "-P", "-m", "tunix_console", "serve", service, *shared]
             command += ["--tied", "--listen", address, "--name", name or label]
-            command += ["--host-index", str(number)] * (service == "trainer")
+            if service == "trainer":
+                command += ["--host-index", str(number)]
             processes.append(
                 Process(label, service, address, command, config.run_dir / "logs" / f"{label}.log")
             )
@@ -183,8 +200,9 @@ def reserve_addresses(count: int) -> list[str]:
         one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         one.bind(("127.0.0.1", 0))
     addresses = [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
-    # Linux gives a bound port to nobody at random, yet lets a server listen on it. macOS would refuse
-    # the server, but it gives out ports in turn, so one that was just used stays free for long.
+    # On Linux the sockets stay bound: the kernel then never picks their ports for anyone else, yet
+    # a server can still listen on them. macOS would refuse that server, so there they are closed.
+    # It assigns ports in sequence, so one that was just used stays free for a long time.
     if sys.platform == "linux":
         _reservations.extend(sockets)
     else:

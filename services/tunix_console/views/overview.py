@@ -78,11 +78,17 @@ def _awaited_table(status: Figures) -> Table:
         [
             *(e[key] for key in ("environment", "group", "index")),
             f"{e['seconds']:.1f} s",
-            f"{e['cause']}{': ' * bool(e['detail'])}{e['detail']}, for {e['cause_seconds']:.1f} s",
+            f"{_activity(e)}, for {e['cause_seconds']:.1f} s",
         ]
         for e in episodes[:_SHOWN_EPISODES]
     )
     return _table(f"{title}, and waits for", ["environment", "group", "episode", "age", "in"], rows)
+
+
+def _activity(episode: Figures) -> str:
+    if episode["detail"]:
+        return f"{episode['cause']}: {episode['detail']}"
+    return str(episode["cause"])
 
 
 def _step_facts(line: Figures) -> Iterator[str]:
@@ -136,7 +142,8 @@ def _replica_table(status: Figures) -> Table:
     for replica in status["replicas"]:
         gauges = replica["gauges"]
         notes = [f"{key.replace('_', ' ')} {gauges[key]:.0f}" for key in shown if key in gauges]
-        notes += ["compiling"] * ("compile" in replica["doing"])
+        if "compile" in replica["doing"]:
+            notes.append("compiling")
         if abs(replica["clock_offset"]) >= 0.05:
             notes.append(f"clock {-replica['clock_offset']:+.2f} s")
         if replica["dropped_spans"]:

@@ -26,6 +26,12 @@ def is_address(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Source:
+    """A run that `status`, `trace` and the dashboard read, from its folder or its broker.
+
+    A view is a named query, such as "status" or "curves". `tunix_broker.monitoring.views` answers
+    it either way.
+    """
+
     place: str
     """A run folder, or a broker's `host:port`."""
     credentials: Credentials

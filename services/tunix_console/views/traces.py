@@ -12,6 +12,8 @@ from perfetto.trace_builder.proto_builder import StreamingTraceProtoBuilder
 
 
 class _Tracks:
+    """Writes Perfetto's tracks and slices, and finds a free track for each slice."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._builder = StreamingTraceProtoBuilder(file)
         self._ids = itertools.count(1)
