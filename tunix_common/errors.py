@@ -5,9 +5,9 @@ import re
 EXIT_BAD_INPUT = 2
 """A process's exit status after an InputError. Starting it again cannot help."""
 EXIT_REMOVED = 3
-"""A sampler's after a Mismatch. The run can go on with the other samplers."""
+"""A sampler's exit status after a Mismatch. The run can go on with the other samplers."""
 EXIT_INTERRUPTED = 75
-"""The trainer's when it was told to stop or lost a peer. Start it again, and count no failure."""
+"""The trainer's exit status after Interrupted. It is restarted, and no failure is counted."""
 
 
 class InputError(Exception):
@@ -15,7 +15,7 @@ class InputError(Exception):
 
 
 class Mismatch(InputError):
-    """A sampler's engine does not compute what the trainer does."""
+    """A sampler's logprobs differ from the trainer's at the same weights, so it may not join."""
 
 
 class Interrupted(Exception):
@@ -35,7 +35,7 @@ _FULL = re.compile(
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """Each library that writes for us reports a full disk in its own way."""
+    """Whether an error or its cause is a full disk. Libraries differ, so it matches the text."""
     if isinstance(error, BaseExceptionGroup):
         return any(map(is_disk_full, error.exceptions))
     return error is not None and (bool(_FULL.search(str(error))) or is_disk_full(error.__cause__))

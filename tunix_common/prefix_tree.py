@@ -12,6 +12,12 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Tree:
+    """Sequences merged by their common prefixes, as flat arrays in depth-first order.
+
+    A node's value is a token id in a trainer's row, and a cache slot in the sampler.
+    `subtree_end[j]` is the index just past node j's last descendant.
+    """
+
     values: np.ndarray  # [nodes]
     positions: np.ndarray  # [nodes], the depth of each
     subtree_end: np.ndarray  # [nodes]

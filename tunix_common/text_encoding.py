@@ -13,7 +13,7 @@ from tunix_common.errors import InputError
 
 WESTERN = "cp1252"
 CURLY_QUOTES = tuple("\u201c\u201d\u2018\u2019\u201e")
-"""What a word processor makes of straight ones."""
+"""The quotation marks that a word processor substitutes for straight ones."""
 
 # UTF-32's mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -40,7 +40,8 @@ _SAMPLE_LINES = 1000
 def find_encoding(file: BinaryIO, name: object, given: str | None = None, cure: str = "") -> str:
     """Returns an encoding in which all of the file can be read, and rewinds it.
 
-    `cure` continues the advice to save the file as UTF-8, with {} for the likeliest encoding.
+    `name` is what errors call the file, and `given` is an encoding that the user has named. `cure`
+    is appended to the error's advice to save the file as UTF-8, with {} for the likeliest encoding.
     """
     start = file.read(4)
     certain = next((code for mark, code in _MARKS.items() if start.startswith(mark)), given)

@@ -12,7 +12,18 @@ _PROMPT_KEYS = ("prompts", "question", "prompt")
 
 
 class ConversationAgentBase(abc.ABC):
-    """Write `update_from_model`, which appends to `_messages` and to `_trajectory.steps`."""
+    """The base class of agents. An agent keeps the chat, and turns replies into actions.
+
+    Each episode gets a new instance, in a rollout worker. The worker passes each observation to
+    `update_from_env`, samples a reply to `chat_completions`, and passes that to
+    `update_from_model`, whose action goes to the environment.
+
+    A subclass must write `update_from_model`. To change what the model sees, it can override
+    `_init_messages` and `_observation_to_messages`. It may also rewrite earlier messages, at the
+    cost of a new segment, whose prompt is computed afresh.
+
+    All of a worker's agents share one event loop, so slow work belongs in the environment.
+    """
 
     _examples: Sequence[dict[str, Any]] = ()
 
@@ -31,7 +42,11 @@ class ConversationAgentBase(abc.ABC):
         self._init_messages(system_prompt)
 
     @abc.abstractmethod
-    def update_from_model(self, response: str, **kwargs: Any) -> Action: ...
+    def update_from_model(self, response: str, **kwargs: Any) -> Action:
+        """Takes the model's reply, and returns the action for the environment.
+
+        It must also append the reply to `_messages`, and a `Step` to `_trajectory.steps`.
+        """
 
     @property
     def chat_completions(self) -> list[dict[str, Any]]:
@@ -40,6 +55,7 @@ class ConversationAgentBase(abc.ABC):
 
     @property
     def trajectory(self) -> Trajectory:
+        """The episode so far, with one `Step` for each reply."""
         return self._trajectory
 
     def get_current_step(self) -> Step | None:
@@ -58,6 +74,11 @@ class ConversationAgentBase(abc.ABC):
         info: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        """Records the environment's answer on the latest step, and adds it to the messages.
+
+        It is also called with the first observation, before any step. An observation of None adds
+        no message.
+        """
         info = info or {}
         if step := self.get_current_step():
             step.observation, step.reward, step.done, step.info = observation, reward, done, info
@@ -65,12 +86,18 @@ class ConversationAgentBase(abc.ABC):
             self._observation_to_messages(observation, reward, done, info)
 
     def _init_messages(self, system_prompt: str) -> None:
+        """Starts the chat, with the system prompt and the examples."""
         self._messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._messages += copy.deepcopy(self._examples)
 
     def _observation_to_messages(
         self, observation: Any, reward: float, done: bool, info: dict[str, Any]
     ) -> None:
+        """Appends an observation to the chat, as a user message.
+
+        Of a dict with `prompts`, `question` or `prompt`, only that value is shown, and it may be a
+        list of messages. Any other value that is not text is shown as JSON.
+        """
         if isinstance(observation, Mapping):
             observation = self._prompt_in(observation)
             if observation and _are_messages(observation):
@@ -93,7 +120,7 @@ class ConversationAgentBase(abc.ABC):
 
 
 class ModelAgent(ConversationAgentBase):
-    """The reply is the action."""
+    """The default agent: a plain chat, in which the text of each reply is the action."""
 
     def update_from_model(self, response: str, **kwargs: Any) -> Action:
         return record_reply(self, response, Action(response))
@@ -102,6 +129,7 @@ class ModelAgent(ConversationAgentBase):
 def record_reply(
     agent: ConversationAgentBase, response: str, action: Action, thought: str = ""
 ) -> Action:
+    """Appends a reply to the agent's messages and trajectory, and returns `action`."""
     agent._messages.append({"role": "assistant", "content": response})
     # Steps share their copies of the messages that have not changed, or memory would be quadratic.
     earlier = step.chat_completions if (step := agent.get_current_step()) else []

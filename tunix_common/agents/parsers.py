@@ -10,10 +10,12 @@ Schemas = Mapping[str, Mapping[str, Any]]
 
 
 class Call(NamedTuple):
+    """One tool call as the model wrote it, which may be malformed."""
+
     name: str
     """Empty if the call cannot be read. `arguments` then holds what was written."""
     arguments: str
-    """JSON."""
+    """JSON text. In a well-formed call, it is an object."""
 
     @property
     def is_malformed(self) -> bool:
@@ -21,6 +23,8 @@ class Call(NamedTuple):
 
 
 class Format(NamedTuple):
+    """One model family's syntax for tool calls: its parser, and an example for the system prompt."""
+
     parse: Callable[[str, Schemas], Iterator[Call]]
     example: str
 
@@ -39,7 +43,10 @@ _JSON = json.JSONDecoder(strict=False)
 
 
 def split_thought(reply: str) -> tuple[str, str]:
-    """Returns the think block and the rest. The prompt may hold the block's opening tag."""
+    """Splits a reply into its think block and the rest.
+
+    The reply may lack the opening `<think>`, which some chat templates put in the prompt.
+    """
     thought, closed, rest = reply.partition("</think>")
     if not closed:
         rest, _, thought = reply.partition("<think>")
@@ -94,7 +101,7 @@ def _qwen_xml(text: str, schemas: Schemas) -> Iterator[Call]:
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """XML has only text, so the schema says whether `007` or `true` is more than that."""
+    """Converts an XML parameter, which is always text, unless its schema allows a string."""
     options = schema.get("anyOf", [schema]) if isinstance(schema, Mapping) else [{"type": "string"}]
     if any("string" in str(option.get("type")) for option in options):
         return text

@@ -13,9 +13,14 @@ from tunix_common.user_code.conversion import to_json, to_text
 
 
 class ToolAgent(ConversationAgentBase):
-    """The action is the list of calls in the reply. A reply without a call becomes `finish`.
+    """An agent that parses the tool calls in each reply. It pairs with `ToolEnvironment`.
 
-    A call inside a think block is a draft: it is counted, and not made.
+    The action is a list of calls in OpenAI's format, and their outputs come back as `tool`
+    messages. A reply without a call becomes a call of `finish`, whose `response` is the whole
+    reply. `tool_parser_name` must match the syntax that the model writes: "qwen", "qwen_xml" or
+    "llama3".
+
+    A call inside a think block is only a draft: it is counted in `trajectory.counts`, and not made.
     """
 
     def __init__(

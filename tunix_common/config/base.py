@@ -16,6 +16,11 @@ from pydantic import (
 
 
 class Section(BaseModel):
+    """The base class of every part of the run file. It is immutable, and refuses unknown keys.
+
+    The docstring under a field is that key's description in `docs/run-file.md`.
+    """
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -25,6 +30,7 @@ class Section(BaseModel):
     def _as_meant(
         cls, value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> Any:
+        """Reads an empty section as its defaults, and refuses `true` or `false` for a number."""
         field = cls.model_fields[str(info.field_name)]
         if value is None and (field.default_factory or isinstance(field.default, Section)):
             # A section whose keys have all been commented out.
@@ -36,11 +42,17 @@ class Section(BaseModel):
 
 
 class Typed(str):
-    """Text from the command line, where a path is relative to the working directory."""
+    """Marks a string that came from a command-line override.
+
+    A path in one is relative to the working directory, and not to the run file.
+    """
 
 
 def resolve(path: str | Path, info: ValidationInfo, origin: object = None) -> Path:
-    """Makes a path absolute. `origin` is the value that it was cut from, if not the path itself."""
+    """Makes a path absolute, from the run file's folder or, for an override, the working directory.
+
+    If `path` is only a part of the value that the user gave, pass that value as `origin`.
+    """
     typed = isinstance(origin or path, Typed)
     folder = Path.cwd() if typed or not info.context else info.context["folder"]
     # A run file may have been written on Windows.

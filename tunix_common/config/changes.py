@@ -1,6 +1,6 @@
 """Which keys of the run file may change during a run.
 
-A key under `train` that is not listed here may not, so a new one is safe until someone decides.
+A key under `train` that is not listed here may not change, so a newly added key is frozen by default.
 """
 
 from collections.abc import Mapping
@@ -37,19 +37,22 @@ TUNABLE = {
 
 
 def recipe(keys: Keys) -> dict[str, Any]:
-    """By dotted key, the settings that turn logged steps into weights."""
+    """The settings that decide which weights the logged steps produce, by dotted key."""
     chosen = {f"train.{name}": value for name, value in keys["train"].items()}
     chosen |= {"seed": keys["seed"], "rollout.temperature": keys["rollout"]["temperature"]}
     return {key: _portable(value) for key, value in chosen.items() if key not in OPERATIONAL}
 
 
 def differences(old: Keys, new: Keys) -> list[str]:
-    """The keys of two recipes that differ. One that only a later release knows does not count."""
+    """The keys whose values differ between two recipes.
+
+    A key that only one of them has, such as one added by a later release, does not count.
+    """
     return [key for key in old if key in new and old[key] != new[key]]
 
 
 def _portable(value: Any) -> Any:
-    """A file goes by its name alone, so that a project can be moved."""
+    """Reduces absolute paths to file names, so that moving a project is not a change."""
     if isinstance(value, dict):
         return {name: _portable(inner) for name, inner in value.items()}
     is_path = isinstance(value, str) and PurePath(value).is_absolute()

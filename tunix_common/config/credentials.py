@@ -37,6 +37,8 @@ class Credentials(Section):
 
 
 class TlsConfig(Section):
+    """`network.tls`: the certificate that the run's services share, and how it is verified."""
+
     certificate: LocalPath
     """The certificate that each service presents, in PEM."""
     key: LocalPath

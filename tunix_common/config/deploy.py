@@ -24,6 +24,8 @@ SecretName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,50}[a-z0-9])?$
 
 
 class Pods(Section):
+    """The keys that every service has under `deploy`."""
+
     image: str | None = None
     """In place of the image that `images` and `tag` name."""
     cpu: Quantity | None = None
@@ -39,6 +41,8 @@ class Pods(Section):
 
 
 class Replicated(Pods):
+    """The `deploy` keys of a service that can have several replicas."""
+
     replicas: PositiveInt | None = None
     """How many pods to begin with. By default, as many as `tunixctl train` would start."""
     max_replicas: PositiveInt | None = None
@@ -46,6 +50,8 @@ class Replicated(Pods):
 
 
 class OnTpu(Pods):
+    """The `deploy` keys of a service that can run on TPUs."""
+
     tpu: Literal["v5e", "v6e", "v5p", "tpu7x"] | None = None
     """The chip. Without one, it runs on a CPU."""
     topology: str | None = None
@@ -59,15 +65,19 @@ class OnTpu(Pods):
 
 
 class SamplerPods(Replicated, OnTpu):
-    pass
+    """`deploy.sampler`. Each replica has a TPU slice of its own, of one VM."""
 
 
 class TrainerPods(OnTpu):
+    """`deploy.trainer`. Its slice may span several VMs."""
+
     pathways: bool = False
     """Drive the slice through Pathways, from one process on a CPU node."""
 
 
 class EnvironmentPods(Replicated):
+    """`deploy.environment`, which applies to the hosts of every environment that has a `class`."""
+
     gvisor: bool | None = None
     """Run under gVisor. By default, wherever the run has TPUs."""
     sandboxes: bool = False
@@ -75,6 +85,8 @@ class EnvironmentPods(Replicated):
 
 
 class DeployConfig(Section):
+    """The `deploy` section: images, storage and each service's pods. Local runs ignore it."""
+
     name: str | None = None
     """The run's namespace. By default, the last part of `run_dir`."""
     images: str = "tunix-platform"

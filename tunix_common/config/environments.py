@@ -29,6 +29,8 @@ Arguments = Annotated[dict[str, Any], AfterValidator(_with_absolute_references)]
 
 
 class AgentConfig(Section):
+    """An environment's `agent`: the class that a rollout worker builds for each episode."""
+
     cls: Reference = Field("tunix_common.agents:ModelAgent", alias="class")
     """The agent's class."""
     args: Arguments = Field(default_factory=dict)
@@ -36,6 +38,8 @@ class AgentConfig(Section):
 
 
 class EnvironmentLimits(Section):
+    """An environment's overrides of the `rollout` limits. `RunConfig.rollout_of` applies them."""
+
     max_turns: PositiveInt | None = None
     """For this environment, in place of the run's `rollout.max_turns`."""
     max_turn_tokens: PositiveInt | None = None
@@ -45,6 +49,11 @@ class EnvironmentLimits(Section):
 
 
 class EnvironmentConfig(Section):
+    """One item of `environments`: what is played, by which agent, and on which tasks.
+
+    It is either a Python class that the platform hosts (`cls`), or remote servers (`address`).
+    """
+
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
     """Its name in metrics and logs."""
     cls: Reference | None = Field(None, alias="class")
@@ -75,6 +84,7 @@ class EnvironmentConfig(Section):
 
     @property
     def capacity(self) -> int:
+        """`max_episodes`, with its default filled in."""
         return self.max_episodes or (32 if self.isolation == "process" else 2048)
 
     @model_validator(mode="after")

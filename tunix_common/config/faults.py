@@ -8,6 +8,8 @@ from tunix_common.config.base import Section
 
 
 class FaultsConfig(Section):
+    """The `faults` section: the limits on outages, draining and restarts."""
+
     outage_limit: PositiveFloat | None = 3600
     """Seconds that a service may have no replica up, start-up included. With null, for ever."""
     on_outage: Literal["stop", "skip"] = "stop"

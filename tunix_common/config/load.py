@@ -26,7 +26,7 @@ def load_run_file(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def read_run_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], RunConfig]:
-    """Returns the keys as they were written, and what they mean."""
+    """Returns the raw keys, with the overrides applied, and the checked configuration."""
     document = Document(path)
     keys = document.value
     if not isinstance(keys, dict):
@@ -55,7 +55,7 @@ def read_run_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any],
 
 
 def _apply(keys: dict[str, Any], override: str) -> Location:
-    """Returns the place that it has changed."""
+    """Applies one override to `keys` in place, and returns the location that it changed."""
     dotted, equals, text = override.partition("=")
     *parents, last = dotted.split(".")
     if not equals or not all([*parents, last]):
@@ -119,7 +119,9 @@ def _explain(error: ErrorDetails, parts: list[str]) -> str:
     if kind == "extra_forbidden":
         return f"unknown key.{_suggest(parts)}"
     if kind == "missing":
-        return f"this key is required{', with `steps` or `epochs`' * (parts == ['train'])}."
+        if parts == ["train"]:
+            return "this key is required, with `steps` or `epochs`."
+        return "this key is required."
     if kind == "value_error":
         return f"{error['msg'].removeprefix('Value error, ')}."
     if kind in ("model_type", "dict_type"):
@@ -127,7 +129,7 @@ def _explain(error: ErrorDetails, parts: list[str]) -> str:
     if kind == "list_type" and isinstance(found, dict):
         return "expected a list. Begin each item with `- `."
     if kind in ("string_type", "path_type"):
-        cure = " Put it in quotes." * isinstance(found, int | float)
+        cure = " Put it in quotes." if isinstance(found, int | float) else ""
         return f"expected text, found {'nothing' if found is None else repr(found)}.{cure}"
     return f"{error['msg'][0].lower()}{error['msg'][1:]}, found {found!r}."
 

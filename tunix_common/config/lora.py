@@ -11,6 +11,8 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 
 class LoraConfig(Section):
+    """`train.lora`. If it is set, the model is frozen and only low-rank adapters are trained."""
+
     rank: PositiveInt = 16
     """The rank of the update to each matrix."""
     alpha: PositiveFloat = 32

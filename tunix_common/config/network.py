@@ -12,6 +12,8 @@ EVERY_INTERFACE = ("0.0.0.0", "[::]")
 
 
 class NetworkConfig(Section):
+    """The `network` section: the services' addresses, and the credentials between them."""
+
     broker: Address = "127.0.0.1:7400"
     """The broker's address. `tunixctl train` chooses this and the next four itself."""
     trainer: Address = "127.0.0.1:7401"

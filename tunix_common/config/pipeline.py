@@ -15,6 +15,11 @@ from tunix_common.config.base import Section
 
 
 class RolloutConfig(Section):
+    """The `rollout` section: how episodes are sampled, and their limits.
+
+    An environment can override some limits, so read those through `RunConfig.rollout_of`.
+    """
+
     group_size: PositiveInt = 8
     """Episodes played on each task."""
     max_turns: PositiveInt = 8
@@ -49,6 +54,8 @@ class RolloutConfig(Section):
 
 
 class PipelineConfig(Section):
+    """The `pipeline` section: the size of a step, and how far sampling may run ahead of training."""
+
     groups_per_step: PositiveInt = 4
     """Groups in each optimizer step."""
     max_staleness: NonNegativeInt = 1
@@ -70,6 +77,8 @@ class PipelineConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section: when and how the environments' `eval_tasks` are played."""
+
     every: PositiveInt | None = None
     """Also evaluate every so many steps, while training goes on."""
     samples: PositiveInt = 1

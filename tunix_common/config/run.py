@@ -21,6 +21,11 @@ _FIRST_ENVIRONMENT_PORT = 7410
 
 
 class RunConfig(Section):
+    """A checked run file, with its defaults filled in and its paths made absolute.
+
+    Every service loads the same file, with `load_run_file`, and reads the sections that it needs.
+    """
+
     model: str
     """A model's name on the Hugging Face Hub, or its folder."""
     run_dir: LocalPath
@@ -94,6 +99,7 @@ class RunConfig(Section):
         return self.rollout.model_copy(update=environment.rollout.model_dump(exclude_none=True))
 
     def addresses_of(self, environment: EnvironmentConfig) -> list[str]:
+        """Where an environment is served: its remote servers, or else its hosts."""
         port = _FIRST_ENVIRONMENT_PORT + self.environments.index(environment)
         hosts = self.network.environments.get(environment.name, [f"127.0.0.1:{port}"])
         return environment.address or hosts

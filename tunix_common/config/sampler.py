@@ -18,7 +18,8 @@ from tunix_common.config.base import Section, resolve
 def _program(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | Path):
         return value
-    # An environment's `python` is a link, and following it would leave the environment.
+    # A virtual environment's `python` is a symlink. Resolving it would give the base interpreter,
+    # without the environment's packages.
     return resolve(Path(value).parent, info, value) / Path(value).name
 
 
@@ -26,6 +27,8 @@ Program = Annotated[Path, BeforeValidator(_program)]
 
 
 class SamplerConfig(Section):
+    """The `sampler` section: the inference engine, its capacity, and how it gets weights."""
+
     engine: Literal["jax", "vllm", "sglang"] = "jax"
     """The inference engine."""
     python: Program | None = None

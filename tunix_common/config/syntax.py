@@ -80,7 +80,7 @@ def parse_value(text: str) -> Any:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Mends the invisible: what a web page leaves in copied text, and tabs that indent nothing."""
+    """Replaces harmless no-break spaces and tabs, as left by copying from a web page."""
     text = re.sub(r"(?m)^[ \xa0]+(-[ \xa0]+)?", lambda gap: " ".join(gap[0].split("\xa0")), text)
     text = re.sub(r"(?m)^([ -]*\w+:)[\t\xa0][ \t\xa0]*", r"\1 ", text)
     return re.sub(r"(?m)[\t\xa0][ \t\xa0]*(?=$|#)", " ", text.rstrip("\x1a"))
@@ -99,7 +99,11 @@ def _parse(text: str) -> tuple[yaml.Node | None, Any]:
 
 
 def _check(node: yaml.Node, typed: bool, above: tuple[yaml.Node, ...]) -> None:
-    """Refuses what has two readings. `typed` is false where the key does not settle the type."""
+    """Refuses ambiguous YAML: repeated keys, cycles, curly quotes and bare `yes` or `no`.
+
+    The last is refused only under `args`, where no schema says whether text or a boolean is meant.
+    `typed` is false there.
+    """
     if node in above:
         raise _fault(node, "this value contains itself")
     if isinstance(node, yaml.MappingNode):
@@ -121,7 +125,11 @@ def _check(node: yaml.Node, typed: bool, above: tuple[yaml.Node, ...]) -> None:
 
 
 def explain_switch(text: str) -> str | None:
-    """To Python "no" is true, so where any type would do, the user has to say which is meant."""
+    """The error for a bare `yes`, `no`, `on` or `off`, or None for any other text.
+
+    These are read as text, and in Python the string "no" is true. So where no schema fixes the
+    type, the user must say which is meant.
+    """
     if truth := _SWITCHES.get(text.lower()):
         return f'`{text}` could be text or a switch. Write "{text}" in quotes, or {truth}'
     return None

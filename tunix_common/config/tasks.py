@@ -21,6 +21,11 @@ def spell_out(source: str) -> dict[str, Any]:
 
 
 class TaskSource(Section):
+    """An environment's `tasks` or `eval_tasks`: one file, Hub dataset or generator function.
+
+    This only describes the source. The broker reads it, in `tunix_broker.tasks`.
+    """
+
     file: LocalPath | None = None
     """A JSON Lines, JSON, CSV, TSV or Parquet file. `tasks: train.jsonl` is short for this."""
     dataset: str | None = None

@@ -8,6 +8,8 @@ from tunix_common.config.base import Section
 
 
 class WandbConfig(Section):
+    """`telemetry.wandb`: the Weights & Biases run that the broker logs to."""
+
     project: str
     """The project that the run is logged to."""
     entity: str | None = None
@@ -17,6 +19,8 @@ class WandbConfig(Section):
 
 
 class TelemetryConfig(Section):
+    """The `telemetry` section: what the services record, and where it is exported."""
+
     enabled: bool = True
     """Collects spans, attributes idle time and exports metrics."""
     max_spans: PositiveInt = 200_000

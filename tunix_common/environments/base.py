@@ -10,6 +10,13 @@ from tunix_common.user_code.calls import wait
 
 @dataclass
 class EnvStepResult:
+    """An environment's answer to one action, as `_step_impl` returns it.
+
+    The agent shows `observation` to the model, and None adds no message. `done` ends the episode.
+    `info` reaches the agent, but the built-in agents do not show it to the model. Both values
+    travel as JSON.
+    """
+
     observation: Any
     reward: float | Mapping[str, float]
     """A number, or named parts, which are added up and also logged apart."""
@@ -18,10 +25,25 @@ class EnvStepResult:
 
 
 class BaseTaskEnv:
-    """Write `_initial_observation` and `_step_impl`, or `reset` and `step`, plain or `async`.
+    """The base class of environments. An instance plays one episode of one task.
 
-    A subclass may also have `final_reward_fn()`, whose result is added to the episode's reward, and
-    `tool_schemas`, a list of the tools that it answers to.
+    Write `_initial_observation` and `_step_impl`, or override `reset` and `step`. Each may be
+    plain, and then runs in a thread and may block, or `async`, and then shares the host's event
+    loop with other episodes.
+
+    The environment host builds it as `Class(task, group_id=..., pair_index=..., **args)`, with
+    `args` from the run file. `max_steps` is 1 by default, so an environment of several turns must
+    pass its own. Draw all randomness from `self.seed`, so that the episodes of a group start alike.
+
+    The episode's reward is the sum of its steps' rewards. An episode whose environment raises is an
+    error, and is never trained on as a zero.
+
+    A subclass may also have:
+
+    - `final_reward_fn()`, whose result is added to the reward when the episode ends.
+    - `tool_schemas`, the tools that the agent should offer the model.
+    - The class methods `start_host`, `can_start` and `stop_host`, for what episodes share. See
+      `docs/environments.md`.
     """
 
     seed: int
@@ -37,7 +59,7 @@ class BaseTaskEnv:
         **kwargs: Any,
     ) -> None:
         self.task = task or {}
-        # None would hide a subclass's method of that name, and score every answer 0.
+        # Keep a subclass's `reward_fn` method. Setting None over it would score every answer 0.
         self.reward_fn: Callable[..., Any] | None = (
             getattr(self, "reward_fn", None) if reward_fn is None else reward_fn
         )
@@ -53,9 +75,11 @@ class BaseTaskEnv:
         return cls(**env_args)
 
     def _initial_observation(self) -> Any:
+        """Sets the episode up, and returns what the model sees first."""
         raise NotImplementedError(f"{type(self).__name__} must define _initial_observation.")
 
     def _step_impl(self, action: Any) -> EnvStepResult | Awaitable[EnvStepResult]:
+        """Answers one action. With the default agent, the action is the text of the reply."""
         raise NotImplementedError(f"{type(self).__name__} must define _step_impl.")
 
     def reset(self) -> Any:
@@ -81,11 +105,16 @@ class BaseTaskEnv:
 
 
 def score(env: BaseTaskEnv, answer: Any) -> Any:
-    """Without a `reward_fn`, it is left to a subclass's `final_reward_fn`."""
+    """Scores an answer with the environment's `reward_fn`.
+
+    Without one it returns 0, and grading is left to a subclass's `final_reward_fn`.
+    """
     return 0.0 if env.reward_fn is None else wait(env.reward_fn(task=env.task, action=answer))
 
 
 def _then(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies `function` to a value, or if that is awaitable, to its result once it is awaited."""
+
     async def later() -> Any:
         return function(await value)
 

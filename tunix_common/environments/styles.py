@@ -1,4 +1,4 @@
-"""`task_style: tunix`: gives classes written for Tunix their values in the shapes that it does."""
+"""`task_style: tunix`: converts tasks, observations and actions to the shapes that Tunix uses."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ def batched_task(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def batched_observation(observation: Any, task: dict[str, Any]) -> Any:
-    """The task's values that an observation repeats are arrays again, after their trip as JSON."""
+    """Restores the task's arrays in an observation, which JSON has turned into lists."""
     if not isinstance(observation, dict):
         return observation
     return {
@@ -22,7 +22,7 @@ def batched_observation(observation: Any, task: dict[str, Any]) -> Any:
 
 
 def tunix_action(action: Any) -> Any:
-    """No action is an empty list, and a lone `finish` has its arguments as a dict."""
+    """As in Tunix, None becomes an empty list, and a lone `finish` has its arguments as a dict."""
     match action:
         case None:
             return []

@@ -8,7 +8,12 @@ from tunix_common.environments.base import BaseTaskEnv, EnvStepResult, score
 
 
 class TaskEnvironment(BaseTaskEnv):
-    """Shows the task, and scores the reply with `reward_fn(task=..., action=...)`."""
+    """A single-turn environment: the model answers the task, and a function scores the reply.
+
+    It needs no subclass. Name `reward_fn` in the run file's `args`, and it is called as
+    `reward_fn(task=..., action=...)`. The observation is the whole task, of which the built-in
+    agents show only `question`, `prompt` or `prompts`.
+    """
 
     def __init__(
         self,

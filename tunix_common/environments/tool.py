@@ -12,10 +12,16 @@ from tunix_common.user_code.conversion import to_text
 
 
 class ToolEnvironment(BaseTaskEnv):
-    """A plain string or a `finish` call is the answer, which `reward_fn` scores.
+    """A multi-turn environment that runs the model's tool calls, and scores its final answer.
+
+    Use it with `ToolAgent`. A `finish` call or a plain string is the answer: it ends the episode,
+    and is scored by `reward_fn(task=..., action=...)`. An episode that reaches `max_steps` without
+    one is not scored by it.
 
     A tool is a typed function with a docstring, or a BaseTool. `tools` lists them under their own
-    names, and `tool_map` under the names that it gives them.
+    names, and `tool_map` under the names that it gives them. A turn's calls run concurrently. One
+    that is malformed, raises or outlasts `tool_timeout` gives the model a text that starts with
+    `Error:`, and the episode goes on.
     """
 
     def __init__(
@@ -69,10 +75,11 @@ class ToolEnvironment(BaseTaskEnv):
 
 
 def _calls_by_id(action: Any, turn: int) -> dict[str, tuple[str, Any]]:
-    """Each call's name and arguments. What is not a call has no name."""
+    """Each call's name and arguments, by its id. An item that is not a call gets an empty name."""
     calls: dict[str, tuple[str, Any]] = {}
-    listed = action if isinstance(action, list) else [] if action is None else [action]
-    for place, call in enumerate(listed):
+    if action is None:
+        return calls
+    for place, call in enumerate(action if isinstance(action, list) else [action]):
         key = to_text(call.get("id")) if isinstance(call, dict) else ""
         if not key or key in calls:
             key = f"unnamed_{turn}_{place}"

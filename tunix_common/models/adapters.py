@@ -1,4 +1,4 @@
-"""A LoRA adapter as NumPy tensors, and the model that it makes of its base.
+"""A LoRA adapter as NumPy tensors, and how it is merged into the base model.
 
 A matrix W [outputs, inputs] becomes W + scale * B @ A, with A [rank, inputs] and B [outputs, rank].
 """
@@ -29,9 +29,10 @@ def adapter_shapes(
 
 
 class Merged(Mapping[str, np.ndarray]):
-    """All the model's tensors. An adapted one is computed when it is asked for.
+    """The base model's tensors with a LoRA adapter merged in, each computed when it is read.
 
-    It is rounded to the adapter's precision before the sum and after it, just as the trainer does.
+    The base weight is rounded to the adapter's precision before the sum, and the result after it.
+    The trainer rounds in the same way, so both compute with the same weights.
     """
 
     def __init__(

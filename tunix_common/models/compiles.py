@@ -1,4 +1,4 @@
-"""Keeps this process's XLA compilations, and counts them. All should be over after warm-up."""
+"""Caches this process's XLA compilations on disk, and counts them. None should follow warm-up."""
 
 import os
 import time

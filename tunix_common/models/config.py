@@ -18,15 +18,24 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Window:
+    """Sliding-window attention: its size, and the layers that use it."""
+
     size: int
     """A token sees this many positions, its own included."""
     layers: frozenset[int]
     rotary: Rotary
-    """What those layers use in place of the model's."""
+    """The rotary embedding of those layers, which may differ from that of the others."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's architecture, in terms that cover every supported family.
+
+    `read_model_config` builds it from `config.json`. The decoder reads only this, and never asks
+    which family a model is from. `width` is Hugging Face's `hidden_size`, and `mlp_width` its
+    `intermediate_size`.
+    """
+
     vocabulary: int
     width: int
     mlp_width: int
@@ -196,6 +205,7 @@ def _size(keys: Keys, key: str, default: int | None = None) -> int:
 
 
 def _require(keys: Keys, **supported: object) -> None:
+    """Raises ValueError if a key is set to anything but its one supported value."""
     for key, value in supported.items():
         if keys.get(key) not in (None, value):
             raise ValueError(f"{key} `{keys[key]}` is not supported")

@@ -1,7 +1,7 @@
 """The decoder, in Flax NNX. Its modules carry the names of Hugging Face's tensors.
 
 A module is built with shapes in place of arrays, and `bind` fills it from a flat dict of parameters.
-How queries meet keys is the caller's choice: tree rows in the trainer, a cache in the sampler.
+The caller supplies attention (`Attend`): over tree rows in the trainer, over a cache in the sampler.
 Each module computes in the precision of its input, whatever that of its parameters.
 """
 
@@ -35,12 +35,12 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 
 
 def kept(x: Array) -> Array:
-    """Marks what the backward pass keeps, unless it computes whole layers again."""
+    """Marks an activation to be saved for the backward pass. With `remat`, the mark is ignored."""
     return checkpoint_name(x, _KEPT)
 
 
 def _product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    # A single row loses its axis: with it, XLA's CPU backend transposes the output's gradient.
+    # Drop a batch axis of size 1. With it, XLA's CPU backend transposes the output's gradient.
     if x.shape[:-2] == (1,):
         return _product(subscripts, x[0], matrix, dtype)[None]
     return jnp.einsum(subscripts, x, matrix, preferred_element_type=dtype)
@@ -51,6 +51,8 @@ def _param(*shape: int) -> Any:
 
 
 class Linear(nnx.Module):
+    """A projection. Its weight is [inputs, outputs], the transpose of Hugging Face's."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         self.weight = _param(inputs, outputs)
         self.bias = _param(outputs) if bias else None
@@ -61,17 +63,21 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
+    """Holds a [vocabulary, width] matrix, for the input embedding or an untied output head."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.weight = _param(config.vocabulary, config.width)
 
 
 class RMSNorm(nnx.Module):
+    """RMS normalization, computed in float32. Gemma's adds 1 to the weight (`norm_offset`)."""
+
     def __init__(self, size: int, config: ModelConfig) -> None:
         self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
         self.weight = _param(size)
 
     def __call__(self, x: Array) -> Array:
-        # The weight is rounded first, as it is on its way to a sampler.
+        # Round the weight to the compute precision first, since a sampler only gets it rounded.
         weight = self.weight[...].astype(x.dtype).astype(jnp.float32) + self.offset
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
@@ -79,6 +85,8 @@ class RMSNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """Grouped-query attention's projections and rotary embedding, around the caller's `attend`."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         inner, shared = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -118,6 +126,8 @@ def _rotate(x: Array, turns: Array) -> Array:
 
 
 class MLP(nnx.Module):
+    """The gated feed-forward block: SwiGLU, or GeGLU for Gemma."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.gelu = config.gelu
         self.gate_proj = Linear(config.width, config.mlp_width, config.mlp_bias)
@@ -130,6 +140,8 @@ class MLP(nnx.Module):
 
 
 class Layer(nnx.Module):
+    """One pre-norm transformer block. Gemma's also normalizes the output of each half."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.output_norms = config.output_norms
         self.input_layernorm = RMSNorm(config.width, config)
@@ -151,6 +163,12 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """The whole language model, for every supported family.
+
+    Calling it gives hidden states. `logits` is a separate call, so that a caller can apply the
+    output head to only the positions that it needs.
+    """
+
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.embed_tokens = Embedding(config)
@@ -177,8 +195,8 @@ class Decoder(nnx.Module):
         """Returns the last layer's output, [..., tokens, width].
 
         `between` is applied to the activations around each layer. With `remat`, those are all that
-        is kept for the backward pass. Without it, so are the products of matrices, and what lies
-        between those is quicker to compute again than to store.
+        is kept for the backward pass. Without it, the values marked by `kept`, such as each
+        projection's output, are saved too. The rest is quicker to compute again than to store.
         """
 
         def apply(x: Array, own: tuple[Layer, Array]) -> tuple[Array, None]:

@@ -17,7 +17,7 @@ def model_folder(model: str, *, weights: bool = False) -> Path:
     import huggingface_hub
 
     files = {
-        "allow_patterns": TEXT_FILES + ["*.safetensors"] * weights,
+        "allow_patterns": [*TEXT_FILES, "*.safetensors"] if weights else TEXT_FILES,
         "ignore_patterns": ["*/*"],
     }
     download: Any = huggingface_hub.snapshot_download
@@ -38,7 +38,7 @@ def model_folder(model: str, *, weights: bool = False) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Returns the model's `config.json`, or of a Gemma 3 that also sees images, the text part."""
+    """Returns the model's `config.json`. For a multimodal Gemma 3, only its text model's keys."""
     path = folder / "config.json"
     try:
         keys = dict(json.loads(path.read_text(encoding="utf-8")))

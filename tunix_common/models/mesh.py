@@ -9,6 +9,12 @@ from tunix_common.models.config import ModelConfig
 
 
 class MeshShape(NamedTuple):
+    """The sizes of the device mesh's axes, whose product is the number of devices.
+
+    `data` replicates the weights and `fsdp` shards them, and both split a batch's rows. `tensor`
+    splits each row's heads and MLP units.
+    """
+
     data: int
     fsdp: int
     tensor: int
@@ -45,7 +51,7 @@ def sampler_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
 
 
 def most_tensor(model: ModelConfig) -> int:
-    """The largest tensor axis that divides the model. Any other divides this one."""
+    """The largest `tensor` axis that the model allows. The valid sizes are its divisors."""
     return math.gcd(model.kv_heads, model.mlp_width)
 
 

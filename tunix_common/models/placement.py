@@ -34,9 +34,15 @@ _MATRIX_AXES |= {"lora_A": (FSDP, None), "lora_B": (None, FSDP)}
 
 @dataclass(frozen=True)
 class Placement:
+    """A device mesh and a compute precision, with the rules that shard parameters over it.
+
+    The trainer and the embedded sampler each make one, with `trainer_placement` or
+    `sampler_placement`.
+    """
+
     mesh: Mesh
     dtype: np.dtype
-    """Of the computation, and of the weights that samplers serve."""
+    """The precision of the computation, and of the weights that samplers serve."""
 
     @property
     def on_tpu(self) -> bool:
@@ -58,9 +64,10 @@ class Placement:
         return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
 
     def place(self, shapes: T, dtype: Any = None) -> T:
-        """Gives each shape its sharding, by the parameter's name that is its innermost key.
+        """Gives each shape in a pytree its sharding, chosen by its innermost key, a parameter name.
 
-        So an optimizer's moments lie where their parameters do.
+        An optimizer's moments are keyed by the same names, so they are sharded like their
+        parameters.
         """
 
         def placed(path: tuple[Any, ...], shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
@@ -80,7 +87,7 @@ class Placement:
         )
 
     def exact(self) -> AbstractContextManager[Any]:
-        """Makes float32 mean float32. By default, a TPU multiplies it as bfloat16."""
+        """A context in which float32 matmuls keep full precision. A TPU's default is bfloat16."""
         wide = self.on_tpu and self.dtype == jnp.float32
         return jax.default_matmul_precision("highest" if wide else None)
 
@@ -89,7 +96,8 @@ class Placement:
         for place, axis in enumerate(
             _MATRIX_AXES.get(name.removesuffix(".weight").rpartition(".")[2], ()), start=-2
         ):
-            # Only a vocabulary or an adapter can fail to divide: any other such mesh is refused.
+            # An axis that does not divide the dimension is left unsharded. That can happen only to
+            # a vocabulary or an adapter, since `mesh.py` refuses the other cases.
             axes[place] = axis if axis and shape[place] % self.mesh.shape[axis] == 0 else None
         return axes
 

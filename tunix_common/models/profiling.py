@@ -18,8 +18,13 @@ _PART_BYTES = 2**20
 
 
 class Profiler(telemetry_pb2_grpc.ProfileServiceServicer):
+    """The gRPC service behind `tunixctl profile`, on the trainer and on each sampler.
+
+    It records one capture at a time, and streams the file back, so no shared disk is needed.
+    """
+
     def __init__(self, notes: Recorder, refusal: str = "") -> None:
-        """`refusal` says why this service can never be profiled."""
+        """If `refusal` is given, every capture is refused with that message."""
         self._notes = notes
         self._refusal = refusal
         self._recording: asyncio.Future[bytes] | None = None
@@ -32,7 +37,8 @@ class Profiler(telemetry_pb2_grpc.ProfileServiceServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         if self._refusal:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._refusal)
-        # The profiler would start JAX's backend, which on several hosts must not come first.
+        # The profiler would initialize JAX's backend, which must not happen before the hosts of a
+        # trainer have joined. A first compilation shows that they have.
         if "compile" not in self._notes.span_seconds:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "It is still starting.")
         if self._recording and not self._recording.done():
@@ -58,7 +64,8 @@ class Profiler(telemetry_pb2_grpc.ProfileServiceServicer):
             return next(Path(folder).rglob("*.xplane.pb")).read_bytes()
 
     def _annotation(self, name: str, detail: str) -> jax.profiler.TraceAnnotation:
-        # Its start on the broker's clock, which `tunixctl trace` uses. As text, it keeps all digits.
+        # The span's start on the broker's clock, to line it up with `tunixctl trace`. It is passed
+        # as text so that it keeps all its digits.
         when = f"{time.time() + self._notes.clock_offset:.6f} s"
         if detail.startswith("step "):
             step = int(detail.removeprefix("step "))

@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings, under each way of stretching them."""
+"""The frequencies of rotary position embeddings (RoPE), under each kind of `rope_scaling`."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,12 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Rotary:
+    """A rotary embedding, with any context scaling already applied to its frequencies."""
+
     frequencies: tuple[float, ...]
     """Radians per position, for each pair of a head's dimensions."""
     magnitude: float = 1.0
+    """Multiplies the cosines and sines. This is YaRN's attention factor."""
 
 
 def read_rotary(config: dict[str, Any], head_size: int) -> Rotary:

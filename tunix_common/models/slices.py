@@ -11,10 +11,12 @@ _CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"
 
 @dataclass(frozen=True)
 class Chip:
+    """A TPU generation, and the shapes of slice in which it is offered."""
+
     name: str
     topologies: list[str]
     count: int
-    """What one chip adds to the number in a slice's name, which for some counts cores."""
+    """How much one chip counts in a slice's name: 2 where the name counts cores, as in v5p-8."""
     devices: int
     """How many devices JAX sees in one chip."""
     device_gib: float
@@ -23,6 +25,8 @@ class Chip:
 
 @dataclass(frozen=True)
 class Slice:
+    """TPU chips that are connected in one topology, such as the 4x4 of a v6e-16."""
+
     chip: Chip
     topology: str
 

@@ -58,7 +58,11 @@ def unstack(transposed: Mapping[str, np.ndarray], config: ModelConfig) -> dict[s
 
 
 class StoredTensors(Mapping[str, np.ndarray]):
-    """A model folder's tensors, checked against its configuration and read when asked for."""
+    """The weights in a model's safetensors files, by Hugging Face's tensor names.
+
+    Names and shapes are checked against the configuration at once. A tensor's data is read from
+    disk each time that it is asked for.
+    """
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._config = config

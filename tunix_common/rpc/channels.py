@@ -68,12 +68,14 @@ def ping_options(every: float | None = None, patience: float | None = None) -> O
 
 
 class Channel(grpc.aio.Channel):
-    """Gives each call the credentials that are in the files when it starts.
+    """A gRPC channel that gives each call the credentials that are in the files when it starts.
 
-    gRPC fixes a channel's certificates for life, so new ones get a new channel, and the calls on the
-    old one go on. Interceptors could add the token, but put a queue and a task into every stream.
+    Get one from `connect` or `connect_remote`. gRPC fixes a channel's certificates for life, so
+    changed certificates open a new inner channel, while calls on the old one go on. The token is
+    added here because an interceptor would put a queue and a task into every stream.
 
-    Once it has found that TLS keeps it out, it raises UNAUTHENTICATED as a call starts.
+    While it cannot connect, it investigates in the background. If TLS is the cause, later calls
+    raise UNAUTHENTICATED as they start, so that callers do not wait as they would for an outage.
     """
 
     def __init__(

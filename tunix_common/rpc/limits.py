@@ -5,7 +5,7 @@ from typing import Any
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_EPISODE_BYTES = MAX_MESSAGE_BYTES - 2**20
-"""Leaves room for the message that carries it."""
+"""An episode's limit, which leaves room for the rest of the message that carries it."""
 MAX_TASK_BYTES = 64 * 2**20
 MAX_NESTING = 100
 """Levels of JSON lists and objects. Python's recursive tools overflow at a few hundred."""

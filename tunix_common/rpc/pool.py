@@ -28,9 +28,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Replica:
+    """One server in a `Pool`, with this process's view of its health and load."""
+
     address: str
     name: str
-    """What resolved to its address."""
+    """The configured `host:port` that resolved to its address."""
     channel: grpc.aio.Channel
     ready: bool = False
     listed: bool = True
@@ -39,7 +41,7 @@ class Replica:
     """Open episodes, by group."""
     load: int = 0
     limit: float = math.inf
-    """The load at which it last said that it was busy."""
+    """The most episodes to give it. A busy answer lowers this, and each health check raises it."""
     refusals: Refusals = field(default_factory=Refusals)
     asked: float | None = None
     """When the health check that is under way was sent."""
@@ -53,6 +55,13 @@ class Replica:
 
 
 class Pool:
+    """A rollout worker's load balancer, over the samplers or over one environment's hosts.
+
+    Keep `run` going as a task: it resolves the names and checks each replica's health. An episode
+    holds a replica for the length of a `take` block. It gets the least loaded one, unless
+    `keep_groups` applies, and waiting episodes are served in arrival order.
+    """
+
     def __init__(
         self,
         names: Sequence[str],
@@ -105,7 +114,10 @@ class Pool:
         replica.ready = False
 
     def can_move_on(self, replica: Replica, error: BaseException) -> bool:
-        """Call within `take`. Whether a failure is the replica's, so that the work can go elsewhere."""
+        """Whether the error is an outage or a refusal, so that another replica should be tried.
+
+        If so, the replica is also reported lost. Call this within `take`.
+        """
         if isinstance(error, grpc.aio.AioRpcError) and is_refusal(error):
             self._note_refusal(replica, error)
         elif not is_outage(error):
@@ -146,9 +158,12 @@ class Pool:
                 replica.earlier_silence, replica.asked = replica.silent_seconds, None
                 if replica.ready != was_ready:
                     _log.info("%s is %s", replica.address, "up" if replica.ready else "down")
-                # Other workers share the replica, so a place may have opened without our knowing.
-                far_above = replica.limit > 2 * replica.load + 8
-                replica.limit += math.inf if far_above else max(1, replica.limit // 8)
+                # Other workers share the replica, so it may have room again without our knowing.
+                # Raise its limit a little, and drop the limit once it is far above our load.
+                if replica.limit > 2 * replica.load + 8:
+                    replica.limit = math.inf
+                else:
+                    replica.limit += max(1, replica.limit // 8)
                 self._check_access(replica)
                 self._assign()
                 await asyncio.sleep(_RETRY_SECONDS if self._waiters or not replica.ready else 1)

@@ -31,6 +31,13 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
+    """The gRPC server of one service, with the run's authentication and TLS.
+
+    A service calls `add` for each of its servicers, enters `running`, and calls `set_ready` once it
+    can take work. It then passes its main tasks to `run`, with `drained` among them so that SIGTERM
+    ends it.
+    """
+
     def __init__(self, config: RunConfig, address: str, probes: str | None = None) -> None:
         """`probes` is a second address, which answers health checks alone and without TLS."""
         check_exposure(config, address)

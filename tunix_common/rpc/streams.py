@@ -1,7 +1,7 @@
 """The client's end of a bidirectional stream, with every failure raised as the call's own status.
 
-When a write fails because the call has just ended, grpc.aio puts an internal error in the place of
-the call's status, and a refusal cannot be told from an outage. So a stream keeps the true status.
+When a write fails because the call has just ended, grpc.aio overwrites the call's status with an
+internal error, and a refusal can no longer be told from an outage. So `Stream` saves the real status.
 """
 
 import asyncio
@@ -21,6 +21,12 @@ T = TypeVar("T")
 
 
 class Stream(Generic[Request, Response]):
+    """Wraps a bidirectional call, so that several tasks can send and all failures reach `receive`.
+
+    `receive` raises the call's real status as an AioRpcError, or PeerLost if the server ended the
+    stream without an error.
+    """
+
     def __init__(self, call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
         self._call = call
         # A second write while one is under way would break the call.
@@ -32,8 +38,8 @@ class Stream(Generic[Request, Response]):
         """Sends one message. If the call has ended, the next `receive` says why."""
         check_size(f"a {request.DESCRIPTOR.name} message", request.ByteSize())
         async with self._writing:
-            # Each write wakes the peer and chills the caches, so the tasks that are ready all do
-            # their work first, and then all write.
+            # Yield once, so that all ready tasks compute first and then all write. Each write wakes
+            # the peer process, which evicts this one's data from the CPU's caches.
             await asyncio.sleep(0)
             with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError, PeerLost):
                 await _unless_closed(self._call.write(request))
@@ -58,6 +64,8 @@ class Stream(Generic[Request, Response]):
 
 
 class _TrueStatus:
+    """The status with which a call ended, saved before a failed write overwrites it."""
+
     def __init__(self) -> None:
         self._code: grpc.StatusCode | None = None
         self._details = ""
@@ -90,7 +98,7 @@ def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 async def _unless_closed(operation: Awaitable[T]) -> T:
-    """On a closed call grpc.aio raises CancelledError, which would end the task without a word."""
+    """Raises PeerLost for a closed call. grpc.aio's CancelledError would end the task silently."""
     task = asyncio.current_task()
     assert task is not None
     cancellations = task.cancelling()

@@ -4,6 +4,6 @@ import ctypes
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what a compiler or an old version of the weights has freed, which is gigabytes."""
+    """Trims glibc's heap, which can keep gigabytes after a compilation or a weight update."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -16,7 +16,10 @@ from tunix_common.telemetry.reporter import reporting
 async def observed(
     config: RunConfig, service: str, server: Server, name: str | None = None
 ) -> AsyncIterator[None]:
-    """The service runs inside this block. `name` is an environment host's environment."""
+    """Records and reports a service's telemetry while the block runs.
+
+    For an environment host, `name` is its environment.
+    """
     settings, notes = config.telemetry, recorder.Recorder()
     recorder.current.set(notes)
     if not settings.enabled:

@@ -30,7 +30,8 @@ def watch_duty_cycle(notes: Recorder) -> None:
     """Keeps the gauge `duty_cycle` current from a thread, since the runtime may be slow to answer."""
 
     def poll() -> None:
-        # Loading the runtime is left to JAX or the engine, which has done so once there is work.
+        # JAX or the engine must be the one to load libtpu. The first span of work shows that it
+        # has.
         while not any(name in notes.span_seconds for name in ("generate", "optimizer_step")):
             time.sleep(_POLL_SECONDS)
         warned = False

@@ -49,7 +49,7 @@ class _RecorderCollector(Collector):
 
 @contextlib.contextmanager
 def offering(notes: Recorder, host: str, port: int) -> Iterator[str]:
-    """Yields the address at which it listens, or "" if it cannot."""
+    """Serves `/metrics` during the block. Yields its address, or "" if it cannot listen."""
     registry = CollectorRegistry()
     registry.register(_RecorderCollector(notes))
     ProcessCollector(registry=registry)

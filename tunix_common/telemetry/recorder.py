@@ -1,4 +1,4 @@
-"""Where a service notes what it does. A note costs microseconds, never blocks and never raises.
+"""Records a service's spans, counters and gauges, in microseconds and without blocking or raising.
 
 The functions here write to the recorder of the service in whose task or thread they run. Nothing in
 a recorder grows without bound: when nobody takes its spans, the oldest are dropped and counted.
@@ -19,6 +19,12 @@ _MAX_SPANS = 10_000
 
 
 class Recorder:
+    """One service's telemetry, held in memory for `Reporter` and Prometheus to read.
+
+    Code writes to it through this module's functions, such as `span`, `count` and `gauge`. They
+    find it in the context variable `current`, so several services can share a process in tests.
+    """
+
     def __init__(self) -> None:
         self.ended: deque[Span] = deque(maxlen=_MAX_SPANS)
         self.open: dict[int, Span] = {}
@@ -58,7 +64,7 @@ current: ContextVar[Recorder] = ContextVar("recorder", default=Recorder())  # no
 
 @contextlib.contextmanager
 def span(name: str, detail: object = "") -> Iterator[Span]:
-    """Records the block."""
+    """Records the block as a span."""
     recorder = current.get()
     entry = Span(name=name, start=time.time(), detail=str(detail))
     recorder.open[id(entry)] = entry
@@ -98,7 +104,7 @@ def count(name: str, amount: int = 1) -> None:
 
 
 def gauge(name: str, read: Callable[[], float | None]) -> None:
-    """Names a figure that is read whenever it is reported. None stands for unknown."""
+    """Registers a gauge. `read` is called at each report or scrape, and None means unknown."""
     current.get().gauges[name] = read
 
 
@@ -115,8 +121,9 @@ def episode(group: int, index: int) -> Iterator[Timeline]:
 
 
 def to_broker_clock(spans: Iterable[Span]) -> None:
-    """Shifts spans that were timed in this process."""
+    """Shifts spans that were timed in this process to the broker's clock, in place."""
     offset = current.get().clock_offset
     for entry in spans:
         entry.start += offset
-        entry.end += offset if entry.end else 0
+        if entry.end:  # An open span has no end yet.
+            entry.end += offset

@@ -20,7 +20,8 @@ from tunix_common.rpc.channels import connect
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.recorder import Recorder
 
-# Waking up to report is most of what telemetry costs. Only a sampler's reports feed a step's figures.
+# Waking up to report is most of telemetry's cost, so reports are rare. A sampler's are the most
+# frequent, because only they feed a step's metrics.
 _REPORT_SECONDS = {"sampler": 1, "trainer": 2, "rollout": 2, "broker": 5, "environment": 5}
 _MAX_EPISODES = 256
 _log = logging.getLogger(__name__)
@@ -42,11 +43,16 @@ class ClockOffset:
             self._samples.clear()
         self._samples.append((trip, offset))
         trip, offset = min(self._samples)
-        # Clocks that may well agree, as on one host, are left alone.
+        # An offset within the measurement's error counts as none, as on a single host.
         return offset if abs(offset) > trip / 2 else 0.0
 
 
 class Reporter:
+    """Sends the broker a service's spans, counters, gauges and running episodes, periodically.
+
+    Each round trip also updates the estimate of the broker's clock.
+    """
+
     def __init__(self, notes: Recorder, identity: ReportRequest, broker: TelemetryServiceStub):
         self._notes = notes
         self._identity = identity
@@ -56,7 +62,12 @@ class Reporter:
 
     async def run(self) -> None:
         loop, due = asyncio.get_running_loop(), asyncio.Event()
-        self._notes.report_soon = lambda: loop.is_closed() or loop.call_soon_threadsafe(due.set)
+
+        def report_soon() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(due.set)
+
+        self._notes.report_soon = report_soon
         while True:
             due.clear()
             await self.report(timeout=10)

@@ -8,6 +8,11 @@ from tunix_common.protos.episode_pb2 import Span
 
 
 class Timeline:
+    """The spans of one episode, such as its waits, its replies and its tool calls.
+
+    The rollout worker fills it, and the spans are stored with the episode.
+    """
+
     def __init__(self) -> None:
         self.spans: list[Span] = []
 

@@ -11,6 +11,11 @@ from tunix_common.user_code.conversion import to_text
 
 @dataclass
 class ToolOutput:
+    """The result of one tool call. The model sees `error` if it is set, and otherwise `output`.
+
+    `name` is the tool's. An `output` that is not text is shown as JSON.
+    """
+
     name: str
     output: Any = None
     error: str | None = None
@@ -23,7 +28,16 @@ class ToolOutput:
 
 
 class BaseTool(abc.ABC):
-    """Write `get_json_schema`, and either `apply` or `apply_async`."""
+    """The base class for a tool that needs a hand-written schema. Otherwise a function will do.
+
+    Write `get_json_schema`, and either `apply`, which runs in a thread and may block, or
+    `apply_async`, which runs on the host's event loop. Both take the model's arguments as keywords,
+    and these are not checked against the schema. If either raises, the model is shown the error and
+    the episode goes on.
+
+    Give `ToolEnvironment` an instance or the class. A class is built with its own name, or its key
+    in `tool_map`, and with its docstring as the description.
+    """
 
     def __init__(self, name: str, description: str) -> None:
         self.name = name

@@ -29,6 +29,12 @@ _SIGNATURES: weakref.WeakKeyDictionary[Any, _Signature] = weakref.WeakKeyDiction
 
 
 class FunctionTool(BaseTool):
+    """Wraps a plain or `async` function as a tool. `Toolbox` does this for each function given.
+
+    The schema comes from the function's type hints and docstring. Pydantic checks and converts the
+    model's arguments, and wrong ones become an error text for the model.
+    """
+
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         name = name or str(getattr(_original(function), "__name__", ""))
         if not name or name == "<lambda>":
@@ -104,7 +110,7 @@ def _field(parameter: inspect.Parameter, note: str | None) -> Any:
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title repeats its parameter's name, at the cost of tokens in every prompt."""
+    """Leaves out each parameter's `title`, which repeats its name and costs tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -13,6 +13,12 @@ from tunix_common.user_code.calls import settle, timed
 
 
 class Toolbox:
+    """An episode's tools, by the names that the model calls them.
+
+    It accepts functions, BaseTool instances and BaseTool classes. `ToolEnvironment` runs calls
+    through it, and `ToolAgent` uses it only for the schemas.
+    """
+
     def __init__(
         self, tools: Iterable[Any] = (), tool_map: Mapping[str, Any] | None = None
     ) -> None:
@@ -30,11 +36,11 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """Each has the name that its tool answers to here."""
+        """The tools' JSON schemas, with any new names from `tool_map` filled in."""
         return [_named(tool.get_json_schema(), name) for name, tool in self._tools.items()]
 
     async def run(self, calls: list[tuple[str, Any]], timeout: float | None) -> list[str]:
-        """Takes each call's name and arguments."""
+        """Runs (name, arguments) calls concurrently, and returns an output or error text for each."""
         return await asyncio.gather(*(self._run(*call, timeout) for call in calls))
 
     async def _run(self, name: str, arguments: Any, timeout: float | None) -> str:

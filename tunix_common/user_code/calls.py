@@ -21,7 +21,8 @@ from typing import Any, Literal, NamedTuple
 
 Work = Literal["tool", "reward"]
 
-# These would stop the host's loop, pass for the episode's cancellation, or leave a future unanswered.
+# Exceptions that must not escape from users' code as they are. They would stop the host's event
+# loop, be mistaken for the episode's cancellation, or leave a future unresolved.
 _UNRULY = (SystemExit, KeyboardInterrupt, asyncio.CancelledError, CancelledError, StopIteration)
 
 
@@ -69,6 +70,8 @@ THREADS = Threads()
 
 
 class Timed(NamedTuple):
+    """One tool or reward call, timed on the monotonic clock, for the episode's timeline."""
+
     kind: Work
     name: str
     start: float
@@ -77,7 +80,11 @@ class Timed(NamedTuple):
 
 @dataclass
 class Scope:
-    """What a host shares with the code of one episode."""
+    """Links one episode's code, in whichever thread it runs, to the environment host.
+
+    The host puts it in `SCOPE` around each call. `wait` finds the host's event loop here, and
+    `timed` adds to `timings`. `end` cancels whatever the episode's threads are still waiting for.
+    """
 
     loop: asyncio.AbstractEventLoop
     timings: list[Timed] = field(default_factory=list)
@@ -118,14 +125,14 @@ def submit(function: Callable[[], Any], threads: Executor = THREADS) -> Future[A
 
 
 async def call(function: Callable[[], Any]) -> Any:
-    """Calls a function of either kind without blocking the loop."""
+    """Calls a plain or `async` function without blocking the event loop."""
     if inspect.iscoroutinefunction(function):
         return await settle(function())
     return await settle(await asyncio.wrap_future(submit(function)))
 
 
 async def settle(value: Any) -> Any:
-    """The value, awaited if it has to be."""
+    """Returns the value, awaited if it is awaitable. Exceptions in `_UNRULY` become RuntimeError."""
     try:
         return await value if inspect.isawaitable(value) else value
     except _UNRULY as error:
@@ -136,7 +143,7 @@ async def settle(value: Any) -> Any:
 
 
 def wait(value: Any) -> Any:
-    """`settle`, for plain code."""
+    """The blocking form of `settle`, for plain code. It uses the host's event loop if it can."""
     if not inspect.isawaitable(value):
         return value
     scope = SCOPE.get()

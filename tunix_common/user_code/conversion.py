@@ -23,6 +23,7 @@ def to_text(value: Any) -> str:
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    """Reduces a value to JSON's types. `parents` holds the ids of its containers, to cut cycles."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, str):

@@ -62,6 +62,7 @@ def _blocks(array: np.ndarray) -> list[np.ndarray]:
 
 
 def _to_planes(values: np.ndarray) -> bytes:
+    """Regroups the values' bytes: all the first bytes, then all the second, and so on."""
     # The high bytes of small numbers are all alike, and compress to nothing when kept together.
     return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
 

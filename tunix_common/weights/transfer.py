@@ -43,15 +43,17 @@ _Read = Callable[[], Awaitable[FetchResponse]]
 
 
 class BadWeights(Exception):
-    """These are not whole and intact weights for the model."""
+    """Weights are incomplete, damaged, or do not fit the model. The current ones keep serving."""
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The lossless, compressed change from one published set of weights to the next."""
+
     base: int
     """The checksum of the weights that it applies to."""
     patches: Sequence[Sequence[bytes]]
-    """For each tensor."""
+    """For each tensor, one patch for each block of its elements. See `differences.py`."""
 
     @property
     def size(self) -> int:
@@ -60,6 +62,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class Weights:
+    """One version's tensors in host memory, under Hugging Face's names.
+
+    `entries` has each tensor's name, type, shape and checksum, in the order in which they are sent.
+    """
+
     entries: Sequence[Tensor]
     tensors: Mapping[str, np.ndarray]
     differences: Sequence[Difference] = ()
@@ -75,6 +82,7 @@ class Weights:
 
 
 def describe(tensors: Mapping[str, np.ndarray]) -> Weights:
+    """Makes `Weights` of these tensors, by computing their checksums."""
     tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
     entries = [
         Tensor(name=name, dtype=array.dtype.name, shape=array.shape, checksum=_checksum(array))
@@ -84,7 +92,7 @@ def describe(tensors: Mapping[str, np.ndarray]) -> Weights:
 
 
 def with_difference(new: Weights, old: Weights, *, always: bool = False) -> Weights:
-    """Adds the difference from `old`, if it pays or with `always`."""
+    """Adds the difference from `old`, if few enough elements have changed or with `always`."""
     pairs = [(old.tensors[name], array) for name, array in new.tensors.items()]
     changed = sum(share_changed(*pair) * pair[0].nbytes for pair in pairs)
     if changed > _MOST_CHANGED * new.size and not always:
@@ -95,6 +103,7 @@ def with_difference(new: Weights, old: Weights, *, always: bool = False) -> Weig
 
 
 def _remember(weights: Weights, differences: Sequence[Difference]) -> Weights:
+    """Attaches the latest differences, as many as are clearly cheaper than a full copy."""
     kept = list(differences[-_MOST_DIFFERENCES:])
     while len(kept) > 1 and sum(difference.size for difference in kept) > weights.size / 2:
         del kept[0]
@@ -102,7 +111,10 @@ def _remember(weights: Weights, differences: Sequence[Difference]) -> Weights:
 
 
 class Shelf:
-    """Serves the weights that are put on it. A stream that has begun keeps the ones it began with."""
+    """Serves `WeightsService.Fetch` for one version, on the trainer and on samplers that relay it.
+
+    Assign `weights` to replace that version. A download that has begun finishes with the old one.
+    """
 
     def __init__(self) -> None:
         self.weights: Weights | None = None
@@ -218,7 +230,7 @@ async def _read_tensor(read: _Read, entry: Tensor) -> np.ndarray:
 
 
 def _aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX uses such an array where it lies, and copies any other."""
+    """An array aligned to 64 bytes, which JAX on a CPU can use without copying it."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + _ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

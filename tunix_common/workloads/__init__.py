@@ -1,4 +1,4 @@
-"""Environments that people train on. Each imports its own dependencies only when it is used."""
+"""Ready-made environments. Each imports its own dependencies only when it is used."""
 
 from tunix_common.workloads.browser import BrowserEnvironment
 from tunix_common.workloads.coding import CodeEnvironment

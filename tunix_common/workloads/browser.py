@@ -23,9 +23,11 @@ _USUAL_ACTIONS = ("click", "fill", "select_option", "press", "scroll", "send_msg
 
 
 class BrowserEnvironment(BaseTaskEnv):
-    """A task has an `env_id`, such as `miniwob.click-button` or `webarena.310`, and may have a `seed`.
+    """A web task from BrowserGym, played in a Chromium of the episode's own.
 
-    The model sees the accessibility tree, and replies with one action, such as `click('12')`.
+    A task has an `env_id`, such as `miniwob.click-button` or `webarena.310`, and may have a `seed`.
+    The model sees the page's accessibility tree, cut to `max_page` characters, and replies with one
+    of `actions`, such as `click('12')`. The reward is the benchmark's. Needs the `browser` extra.
     """
 
     _page: Any = None
@@ -83,7 +85,10 @@ class BrowserEnvironment(BaseTaskEnv):
         self._chromium.close(task.teardown if task else None)
 
     def _to_code(self, reply: str) -> str:
-        """BrowserGym runs what this returns: a call of one of its functions, on literals alone."""
+        """Turns a reply into the Python code that BrowserGym executes.
+
+        That is only ever one allowed action with literal arguments, so the model cannot run code.
+        """
         parser = require("browsergym.core.action.parsers", "browser").highlevel_action_parser
         matches = parser.search_string(split_thought(reply)[1]).as_list()
         found = [call for match in matches for call in match if call[0] in self._allowed]
@@ -98,7 +103,9 @@ class BrowserEnvironment(BaseTaskEnv):
     def _describe(self, seen: dict[str, Any]) -> str:
         flatten = require("browsergym.utils.obs", "browser").flatten_axtree_to_str
         tree = flatten(seen["axtree_object"])
-        lines = [tree[: self._max_page] + "\n[The page goes on.]" * (len(tree) > self._max_page)]
+        lines = [tree[: self._max_page]]
+        if len(tree) > self._max_page:
+            lines.append("[The page goes on.]")
         if seen["url"].startswith("http"):
             lines.insert(0, f"URL: {seen['url']}")
         if len(titles := seen["open_pages_titles"]) > 1:

@@ -1,4 +1,4 @@
-"""What the shipped environments ask of the machine, of their arguments and of a task."""
+"""Checks that the built-in workloads share: of installed packages, arguments and task columns."""
 
 import importlib
 import inspect
@@ -19,7 +19,7 @@ def require(module: str, extra: str) -> Any:
 
 
 def trial_instance(cls: type, args: dict[str, Any]) -> Any:
-    """An instance with no task, whose `__init__` has checked the arguments.
+    """Builds an instance with an empty task, so that bad `args` fail when the host starts.
 
     Returns None for a user's subclass, which may need a task and may read any argument.
     """
@@ -37,6 +37,7 @@ def trial_instance(cls: type, args: dict[str, Any]) -> Any:
 
 
 def check_counts(least: int = 1, /, **counts: Any) -> None:
+    """Raises InputError unless each keyword's value is an integer of at least `least`."""
     for name, count in counts.items():
         if type(count) is not int or count < least:
             raise InputError(f"`{name}` must be a whole number from {least} up, found {count!r}.")

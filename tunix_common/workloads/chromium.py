@@ -20,7 +20,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update"]
 
 
 class _ThisThread(threading.local):
-    """Stands in for Playwright, and for its `chromium`."""
+    """Replaces BrowserGym's global Playwright, and its `chromium`, with each thread's own."""
 
     selectors: Any
     launch: Callable[..., Any]
@@ -34,6 +34,8 @@ _playwright = _ThisThread()
 
 
 class Chromium:
+    """One episode's browser, and the one thread in which all calls to it must run."""
+
     def __init__(self, program: str | None) -> None:
         """With no `program`, it is the build that Playwright has downloaded."""
         self._program = program
@@ -72,7 +74,8 @@ class Chromium:
             listed = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")
             (pid,) = (one["id"] for one in listed["processInfo"] if one["type"] == "browser")
             self._browser = browser
-            # A browser in a container of its own knows itself by an id that is not ours to kill.
+            # Look only among our descendants. A browser in its own container reports a process id
+            # from another namespace, which here may belong to an unrelated process.
             self._process = next((p for p in psutil.Process().children(True) if p.pid == pid), None)
         return self._browser
 

@@ -17,9 +17,11 @@ _BLOCK = re.compile(r"```[\w ]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
 class CodeEnvironment(Sandboxed):
-    """One reply, which earns 1 if its program passes every test.
+    """A single-turn coding task. The reply's program earns 1 if it passes every test, else 0.
 
-    An MBPP row does not name its function, so the model sees the first `shown_tests` of its tests.
+    A task is a row of HumanEval (`prompt`, `test`, `entry_point`) or of MBPP (`text` or `prompt`,
+    and `test_list`). An MBPP row does not name its function, so the model sees the first
+    `shown_tests` of its tests. The program runs in a sandbox, whose image must have `python3`.
     """
 
     def __init__(
@@ -41,10 +43,12 @@ class CodeEnvironment(Sandboxed):
         self._stub = ""
         self._tests = [*(task.get("test_imports") or ()), task.get("test_setup_code") or "", *tests]
         shown = "\n".join(tests[: self._shown_tests])
-        return str(column(task, "text", "prompt")) + f"\nIt must pass:\n{shown}" * bool(shown)
+        problem = str(column(task, "text", "prompt"))
+        return f"{problem}\nIt must pass:\n{shown}" if shown else problem
 
     def _step_impl(self, action: Any) -> EnvStepResult:
-        # An exit status would not do, since a program can end with 0 before any test has run.
+        # The runner prints this random token after the last test. An exit status would not do,
+        # since a program can exit with 0 before any test has run.
         proof = secrets.token_hex(16)
         job = {"program": self._program_in(str(action)), "tests": self._tests, "proof": proof}
         self._start_sandbox()

@@ -1,7 +1,7 @@
 """Maths questions, whose answers math-verify checks.
 
-An answer such as 9^9^9^9 can hold Python's lock for ever, and math-verify's own limits need a main
-thread. So the checks run in a few processes that are kept, each under a limit on CPU time.
+An answer such as 9^9^9^9 can hold the GIL for ever, and math-verify's own timeouts work only in a
+main thread. So the checks run in a few reused subprocesses, each under a limit on CPU time.
 """
 
 import contextlib
@@ -27,7 +27,12 @@ _idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
 
 
 class MathEnvironment(BaseTaskEnv):
-    """One reply, which earns 1 if its answer equals the task's."""
+    """A single-turn maths question. The reply earns 1 if its answer equals the task's, else 0.
+
+    A task has a `question` or `problem`, and an `answer`, which may be a GSM8K solution. Equivalent
+    forms count as equal. The think block is ignored, and a reply whose check runs out of CPU time
+    earns 0. Needs the `math` extra.
+    """
 
     def __init__(
         self,

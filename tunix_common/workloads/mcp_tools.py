@@ -18,7 +18,13 @@ _FORMS = "`{command: ..., args: [...], env: {...}, cwd: ...}` or `{url: ..., tok
 
 
 class McpEnvironment(ToolEnvironment):
-    """`servers` are commands or URLs. Beside functions, `tools` may list the SDK's server objects."""
+    """A `ToolEnvironment` whose tools come from Model Context Protocol (MCP) servers.
+
+    Each of `servers` is a command to start, `{command: ..., args: [...]}`, or a URL, `{url: ...}`.
+    Besides functions, `tools` may list the MCP SDK's server objects, which run in this process.
+    Each episode opens its own sessions, so a command is started once for each episode. Needs the
+    `mcp` extra.
+    """
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ def _connect(server: Any, portal: Any, stack: contextlib.ExitStack) -> list[_Mcp
         raise InputError(
             f"The MCP server `{name}` did not list its tools: {cause!r}. Check its command or URL."
         ) from error
-    # Told of an exception, the SDK would wrap it in groups of its own.
+    # Exit the session without passing it any exception, which the SDK would wrap in groups.
     stack.callback(session.__exit__, None, None, None)
     return [_McpTool(tool, client, portal) for tool in listed]
 

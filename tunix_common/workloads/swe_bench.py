@@ -1,7 +1,7 @@
 """SWE-bench: the model edits a repository, and its patch is graded by the `swebench` package.
 
 The model's container never holds the gold patch, the hidden tests or the repository's history. Only
-its patch leaves it, to be applied in a new container, less any change to how tests are run.
+its patch leaves it. That is applied in a new container, without its changes to tests or their set-up.
 """
 
 import shlex
@@ -17,7 +17,7 @@ from tunix_common.workloads.sandbox.tools import write_command
 _SET_UP_SECONDS = 300
 _UNAPPLIED = "The test patch failed."
 _ACTIVATE = "/opt/miniconda3/bin/activate"
-# An image's history may go on past the fix.
+# An image's git history may include the fix, so replace it with a single commit.
 _FORGET_HISTORY = """
 git ls-files -z > /tmp/tracked && rm -rf .git && git init -q . || exit
 xargs -0 git add -f -- < /tmp/tracked 2> /dev/null
@@ -34,7 +34,12 @@ _TEST_FILES = (
 
 
 class SweBenchEnvironment(SandboxEnvironment):
-    """The reward is 1 if every test of FAIL_TO_PASS and PASS_TO_PASS passes."""
+    """A SWE-bench task: the model resolves an issue with the sandbox's shell and file tools.
+
+    A task is a row of a SWE-bench dataset, or a repository of your own with an `image` and a
+    `test_command`. When the episode ends, the model's diff is graded in a new container. It earns 1
+    if every test of FAIL_TO_PASS and PASS_TO_PASS passes, else 0. Needs the `swebench` extra.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,10 @@ class SweBenchEnvironment(SandboxEnvironment):
         )
 
     def _check_out(self) -> None:
-        """A published image is at its task's commit. A team's own may serve many tasks."""
+        """Starts a new container at the task's commit.
+
+        SWE-bench's own images are already there. A custom image may serve many tasks.
+        """
         self._start_sandbox()
         if self.task.get("test_command") and (commit := self.task.get("base_commit")):
             command = f"{self._prelude}git checkout -qf {shlex.quote(commit)}"
@@ -93,7 +101,11 @@ class SweBenchEnvironment(SandboxEnvironment):
         return float(tested.status is not None and _is_resolved(self._spec, tested.text))
 
     def _filters(self) -> list[str]:
-        """The first that matches a file decides. What the gold patch changes, the model may."""
+        """Options for `git apply` that drop the model's changes to tests and their set-up.
+
+        The first pattern that matches a file decides. A file that the gold patch changes is
+        allowed, unless the test patch changes it too.
+        """
         return [
             *(f"--exclude={path}" for path in _files_in(self.task.get("test_patch"))),
             *(f"--include={path}" for path in _files_in(self.task.get("patch"))),

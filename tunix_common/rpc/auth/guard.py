@@ -23,6 +23,12 @@ OPEN_METHOD = f"/{health.SERVICE_NAME}/Check"
 
 
 class Guard(grpc.aio.ServerInterceptor):
+    """The interceptor on every server. It checks each call's token, and limits the open calls.
+
+    With no token file it lets every caller in, which is the case under `network.insecure` or mutual
+    TLS alone.
+    """
+
     def __init__(self, tokens: TokenFile | None) -> None:
         self._tokens = tokens
         self._calls: set[asyncio.Task[Any]] = set()
@@ -45,8 +51,9 @@ class Guard(grpc.aio.ServerInterceptor):
         if self.open_calls >= MAX_OPEN_CALLS:
             cause = f"the server has {MAX_OPEN_CALLS:,} open calls, which is its limit"
             return _refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
-        # grpc.aio runs this in a task that lasts as long as the call. Its own limit on calls would
-        # count strangers and health checks, and so have a busy service restarted.
+        # grpc.aio runs this in a task that lasts as long as the call, so counting tasks counts
+        # calls. gRPC's own limit would also count unauthenticated calls and refuse health checks,
+        # and a busy service would then be restarted.
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)

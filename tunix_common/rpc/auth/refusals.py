@@ -1,4 +1,4 @@
-"""Tells a server that refuses our credentials from one that is away.
+"""Distinguishes a server that refuses our credentials from one that is down.
 
 An outage is waited out, for as long as it takes. A refusal needs a person, so it must end in an
 error. gRPC reports a failed TLS handshake as an outage, often with no more than "Socket closed".
@@ -17,7 +17,7 @@ from tunix_common.errors import InputError
 from tunix_common.rpc.auth.secrets import client_context
 
 PATIENCE_SECONDS = 10.0
-"""How long refusals may go on. Two sides never get a new token or certificate in the same instant."""
+"""How long refusals are retried. A rotated credential never reaches both sides at once."""
 _QUIET_SECONDS = 5.0
 _PROBE_SECONDS = 3.0
 
@@ -29,7 +29,11 @@ def is_refusal(error: BaseException) -> bool:
 
 
 class Refusals:
-    """One peer's unbroken run of refusals."""
+    """Tracks for how long one peer has kept refusing our credentials.
+
+    Refusals are `ongoing` until a few seconds pass without one. They are `lasting` once they have
+    gone on for PATIENCE_SECONDS, and the caller should then give up with `error`.
+    """
 
     def __init__(self) -> None:
         self.cause = ""
@@ -56,7 +60,7 @@ class Refusals:
 def explain_handshake(
     address: str, host: str, credentials: Credentials, details: str
 ) -> str | None:
-    """Says why TLS keeps us out, or None if the server may just be away. It blocks.
+    """Says why the TLS handshake fails, or None if the server may just be down. It blocks.
 
     `host` is the name that the certificate must bear, and `details` is what gRPC said.
     """
@@ -83,7 +87,10 @@ def explain_handshake(
 
 
 class _Probe:
-    """Handshakes that send no token and no request, and so need not verify the server."""
+    """Makes trial TLS handshakes, to find out why gRPC's own failed.
+
+    They send no token and no request, so they need not verify the server.
+    """
 
     def __init__(self, address: str, host: str, credentials: Credentials) -> None:
         ip, _, port = address.rpartition(":")
@@ -99,8 +106,9 @@ class _Probe:
         failure = self._try(read=True)
         if failure != "closed after the handshake":
             return bool(re.search("ALERT.*(CERTIFICATE|UNKNOWN_CA|HANDSHAKE)", failure or ""))
-        # gRPC's servers hang up without an alert, as does a proxy whose backend is down. But under
-        # TLS 1.2 a server judges the client within the handshake. The last try rules out a restart.
+        # A gRPC server that rejects a client certificate hangs up without an alert, but so does a
+        # proxy whose backend is down. Under TLS 1.2 the rejection comes within the handshake, which
+        # tells the two apart. The last try rules out a server that was only restarting.
         older = self._try(version=ssl.TLSVersion.TLSv1_2)
         return bool(older and "VERSION" not in older and self._try(read=True) == failure)
 

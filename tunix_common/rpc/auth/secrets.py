@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Watched(Generic[T]):
-    """What `read` makes of some files. It is the same object until they change."""
+    """A value that is read from files, and read again by `get` whenever they have changed."""
 
     def __init__(self, read: Callable[[], T], *paths: Path | None) -> None:
         self._read = read
@@ -52,7 +52,10 @@ class Watched(Generic[T]):
 
 
 class TokenFile:
-    """A token file. The first line is sent and every line is accepted, so that one can be rotated."""
+    """A file of bearer tokens, one on each line, which is read again when it changes.
+
+    Clients send the first line and servers accept any line, so a token can be rotated during a run.
+    """
 
     def __init__(self, path: Path) -> None:
         self._headers = Watched(lambda: _read_headers(path), path)
@@ -79,6 +82,8 @@ def _read_headers(path: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class Certificates:
+    """The contents of the PEM files for TLS: the authorities, our certificate, and its key."""
+
     ca: bytes | None
     chain: bytes | None
     key: bytes | None = field(repr=False)
@@ -119,7 +124,7 @@ def client_context(credentials: Credentials) -> ssl.SSLContext:
 
 
 def own_credentials(config: RunConfig) -> Credentials:
-    """What the run's services ask of each other. Makes the run's token if it needs one."""
+    """The credentials between the run's services. Creates the run's token file if it is needed."""
     credentials = config.credentials
     if (path := credentials.token_file) and not config.network.token_file and not path.exists():
         try:

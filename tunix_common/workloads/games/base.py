@@ -11,7 +11,13 @@ from tunix_common.workloads.checks import check_counts, trial_instance
 
 
 class Game(BaseTaskEnv, abc.ABC):
-    """A reply is a list of moves, which are made in order until the game is over."""
+    """The base class of text games. A reply names moves, which are made in order.
+
+    A subclass sets `_moves` and `_rules`, and writes `_begin`, `_make` and `_draw`. The level comes
+    from the task's `seed`, or else from the group's. A turn makes at most `moves_per_turn` moves,
+    and earns the sum of their rewards. A reply that names none uses up its turn, and is reminded
+    how to reply. `instructions` replaces the rules in the first message.
+    """
 
     _moves: Sequence[str]
     _rules: str
@@ -37,14 +43,16 @@ class Game(BaseTaskEnv, abc.ABC):
             game.close()
 
     @abc.abstractmethod
-    def _begin(self, seed: int) -> None: ...
+    def _begin(self, seed: int) -> None:
+        """Sets up the level for this seed."""
 
     @abc.abstractmethod
     def _make(self, move: str) -> tuple[float, bool]:
         """Returns the move's reward, and whether the game is over."""
 
     @abc.abstractmethod
-    def _draw(self) -> str: ...
+    def _draw(self) -> str:
+        """The current position, as the model sees it."""
 
     def _initial_observation(self) -> str:
         self._begin(int(self.task.get("seed", self.seed)))

@@ -14,7 +14,12 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class GymEnvironment(Game):
-    """`options` go to `gymnasium.make`, with a task's own `options` over them."""
+    """Plays the Gymnasium environment `env_id`, whose actions must be discrete, as a text game.
+
+    `actions` names the actions in Gymnasium's order, and by default they are numbers. The model
+    sees the `ansi` rendering if there is one, and otherwise the observation. `options` go to
+    `gymnasium.make`, and a task's own `options` override them. Needs the `gym` extra.
+    """
 
     _rules = ""
     _game: Any = None
@@ -59,7 +64,7 @@ class GymEnvironment(Game):
     def _draw(self) -> str:
         if self._game.render_mode != "ansi":
             return to_text(self._observation)
-        # These games mark the player by colour alone.
+        # Gymnasium's text games mark the player by colour alone, so put coloured text in brackets.
         return _COLOUR.sub("", _COLOURED.sub(r"[\1]", self._game.render())).strip("\n")
 
     def close(self) -> None:

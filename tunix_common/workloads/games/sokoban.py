@@ -16,7 +16,11 @@ _ATTEMPTS = 10_000
 
 
 class SokobanEnvironment(Game):
-    """The reward is 1 once every box is on a goal. At most `depth` moves are needed."""
+    """Sokoban on a random grid of `size` by `size` cells, walls included.
+
+    The reward is 1 once every box is on a goal, and there is none before. Each level can be solved
+    in at most `depth` moves.
+    """
 
     _moves = tuple(_DIRECTIONS)
     _rules = (
@@ -83,8 +87,12 @@ class SokobanEnvironment(Game):
     def _sign(self, cell: Cell) -> str:
         if cell not in self._floor:
             return "#"
-        signs = "PS" if cell == self._player else "X*" if cell in self._boxes else "_O"
-        return signs[cell in self._goals]
+        on_goal = cell in self._goals
+        if cell == self._player:
+            return "S" if on_goal else "P"
+        if cell in self._boxes:
+            return "*" if on_goal else "X"
+        return "O" if on_goal else "_"
 
 
 def _beyond(cell: Cell, move: str, distance: int = 1) -> Cell:

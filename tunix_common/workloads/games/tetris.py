@@ -21,7 +21,11 @@ _SHAPES = {
 
 
 class TetrisEnvironment(Game):
-    """Each cleared row earns 1/`lines`, and the game is won at `lines` of them."""
+    """Tetris on a small board, with pieces drawn at random from the letters in `pieces`.
+
+    Each cleared row earns 1/`lines`. The game is won after `lines` rows, for a total of 1, and lost
+    when a new piece does not fit.
+    """
 
     _moves = ("left", "right", "rotate", "drop")
 
@@ -41,8 +45,9 @@ class TetrisEnvironment(Game):
             raise InputError(f"`pieces` must be letters of {''.join(_SHAPES)}, found {pieces!r}.")
         super().__init__(task, **kwargs)
         self._width, self._height, self._lines, self._pieces = width, height, lines, pieces
+        rows = "rows" if lines > 1 else "row"
         self._rules = (
-            f"Play Tetris, and clear {lines} full row{'s' * (lines > 1)}. X is your piece, and # has "
+            f"Play Tetris, and clear {lines} full {rows}. X is your piece, and # has "
             "landed. The piece turns clockwise, and stays at the top until you drop it."
         )
 

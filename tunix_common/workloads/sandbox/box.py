@@ -3,7 +3,6 @@
 Files last from one command to the next. Processes do not: all are killed when their command ends.
 """
 
-import collections
 import contextlib
 import threading
 import time
@@ -30,10 +29,13 @@ _KILLED, _TIMED_OUT = 137, 124
 
 @dataclass(frozen=True)
 class Ran:
+    """The result of one command in a sandbox. `output` is its stdout and stderr together."""
+
     output: bytes
     status: int | None
     """None if the command did not end by itself."""
     fault: str = ""
+    """A sentence for the model on why the command failed. Empty if it succeeded."""
 
     @property
     def text(self) -> str:
@@ -44,7 +46,10 @@ STOPPED = Ran(b"", None, "The sandbox has stopped, and can run nothing more.")
 
 
 class Sandbox:
-    """`close` may be called from any thread, at any time."""
+    """One episode's container, taken from the host's pool by `start` and removed by `close`.
+
+    `close` may be called from any thread at any time, even while `start` is still waiting.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -65,10 +70,12 @@ class Sandbox:
         self._hold(None)
 
     def _hold(self, name: str | None) -> None:
+        """Makes `name` the current container, and removes the one before. If closed, keeps none."""
         with self._lock:
-            unwanted, self._name = (
-                (name or self._name, None) if self._closed else (self._name, name)
-            )
+            if self._closed:
+                unwanted, self._name = name or self._name, None
+            else:
+                unwanted, self._name = self._name, name
         if unwanted:
             self._pool.runtime.remove(unwanted)
 
@@ -90,9 +97,11 @@ class Sandbox:
                     else:
                         status = (status + chunk)[-16:]
                     if len(output) > _FLOOD_BYTES:
-                        # Docker holds up a container's commands while any output is unread.
+                        # Keep reading during the kill, since Docker blocks a container's commands
+                        # while any output is unread.
                         killing = calls.submit(self._kill_all)
-                        collections.deque(chunks, maxlen=0)
+                        for _ in chunks:
+                            pass
                         killing.result()
                         return Ran(bytes(output), None, "It was stopped for printing too much.")
         except TimeoutError:

@@ -13,6 +13,13 @@ from tunix_common.workloads.sandbox.tools import Tools, show, write_command
 
 
 class Sandboxed(BaseTaskEnv):
+    """The base class of environments that run the model's code in a container.
+
+    The `sandbox` argument has the keys of `Settings`. The class methods manage the host's pool of
+    warm containers, and hold an episode back while its task's `image` is pulled. A subclass calls
+    `_start_sandbox` when it first needs the container.
+    """
+
     def __init__(
         self,
         task: dict[str, Any] | None = None,
@@ -48,17 +55,19 @@ class Sandboxed(BaseTaskEnv):
         self._sandbox.start(image)
 
     def _must_run(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
-        """For what comes before the model's code, whose failure is no fault of the model's."""
+        """Runs a set-up command. A failure is not the model's fault, so it raises."""
         if (ran := self._sandbox.run(command, stdin, timeout)).status != 0:
             raise RuntimeError(f"the sandbox could not be set up: {show(ran, 1000)}")
         return ran
 
 
 class SandboxEnvironment(Sandboxed, ToolEnvironment):
-    """The model works with shell, Python and file tools.
+    """A `ToolEnvironment` in which the model has shell, Python and file tools in a container.
 
     A task has a `question`, and may have an `image`, `files` to begin with, and a `check`: a command
     that is run at the end, and earns 1 if it succeeds. A `reward_fn` scores the model's answer.
+
+    Use it with `ToolAgent`. A subclass can inspect the container with `run`.
     """
 
     _prelude = ""
@@ -99,7 +108,7 @@ class SandboxEnvironment(Sandboxed, ToolEnvironment):
         return 0.0
 
     def _grade_with(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
-        """A container that was lost says nothing of the model's work, so it must not earn a 0."""
+        """Runs a grading command. Raises if the container was lost, which must not earn a 0."""
         if (ran := self._sandbox.run(self._prelude + command, stdin, timeout)) is STOPPED:
             raise RuntimeError("the sandbox stopped before the episode was graded")
         return ran

@@ -1,7 +1,8 @@
 """Sandboxes as Docker containers.
 
-A container's first process reads a pipe from ours, so it ends and is removed even if ours is killed.
-Labels cover the rest: those that were created and never started, or outlived a restart of Docker.
+A container's first process reads a pipe from this process, so the container ends and is removed
+even if this process is killed. That misses containers that were created but never started, or that
+outlived a restart of Docker. `remove_leftovers` finds those by their labels.
 """
 
 import contextlib
@@ -31,6 +32,8 @@ _AFTER_A_LINE = ["bash", "-c", 'read -r && exec "$@"', "sandbox"]
 
 
 class Docker:
+    """The `Runtime` for a Docker engine. Its containers have no network and no capabilities."""
+
     def __init__(self) -> None:
         self._sdk = require("docker", "sandbox")
         try:
@@ -149,7 +152,7 @@ def _hang_up(opened: Any) -> None:
 
 
 def _receive(link: Any, length: int, deadline: float) -> bytes:
-    """Returns nothing at the end of the stream."""
+    """Reads exactly `length` bytes, or returns b"" if the stream ends first."""
     received = bytearray()
     while len(received) < length:
         if (seconds := deadline - time.monotonic()) <= 0:

@@ -28,6 +28,8 @@ _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "CreateContainerError", "Ru
 
 
 class Kubernetes:
+    """The `Runtime` on a cluster: each sandbox is a pod under gVisor, and commands run by `exec`."""
+
     def __init__(self, namespace: str) -> None:
         self._sdk = require("kubernetes", "sandbox")
         try:
@@ -156,7 +158,7 @@ class Kubernetes:
                 raise
 
     def remove_leftovers(self) -> None:
-        """Those of a host that never came back end at their deadline, and are removed here too."""
+        """Also removes ended pods of any host, such as a lost host's pods past their deadline."""
         with self._refusals():
             pods = self._api.list_namespaced_pod(label_selector=MACHINE, **self._where).items
         for pod in pods:
@@ -179,7 +181,7 @@ class Kubernetes:
 
 
 def _receive(frames: Any, deadline: float) -> bytes:
-    """One frame, or nothing at the end. The SDK's own reader would gather the whole of a flood."""
+    """One WebSocket frame, or b"" at the end. The SDK's reader would buffer output without limit."""
     errors = require("websocket", "sandbox")
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError

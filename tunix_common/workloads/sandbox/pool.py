@@ -20,6 +20,12 @@ _log = logging.getLogger(__name__)
 
 
 class SandboxPool:
+    """Starts containers for one environment host, and keeps a few ready ahead of need.
+
+    Only the default `image` is kept warm. A task's own image is pulled in the background and
+    started on demand. `pool_for` gives all episodes with equal settings the same pool.
+    """
+
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
         self.runtime = runtime
         self._settings = settings
@@ -42,7 +48,10 @@ class SandboxPool:
         wait([calls.submit(functools.partial(self._discard, starting)) for starting in warm])
 
     def is_pulled(self, image: str) -> bool:
-        """Begins a pull if one is needed. One that failed counts, so that `take` reports why."""
+        """Whether the image is ready. If it is not, starts to pull it in the background.
+
+        A pull that failed also counts as ready, so that `take` runs and raises its error.
+        """
         if image == self._settings.image or self.runtime.has(image):
             return True
         with self._lock:

@@ -1,4 +1,4 @@
-"""What Docker and Kubernetes each provide, and the labels that say whose a container is."""
+"""The interface to Docker and Kubernetes, and the labels that say which process owns a container."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ OWNER = "tunix-platform/sandbox-owner"
 MAX_IDLE_SECONDS = 600
 """A warm container that has waited longer is not used, so a deadline can allow for the wait."""
 FIRST_PROCESS = ["bash", "-c", "read"]
-"""It waits for its input to end, and meanwhile reaps orphans, which `read -t` would not."""
+"""A container's PID 1. It waits for its stdin to close, and reaps orphans, as `read -t` would not."""
 
 _THIS_PROCESS = f"{os.getpid()}-{secrets.token_hex(4)}"
 
@@ -26,6 +26,8 @@ class Gone(Exception):
 
 
 class Runtime(Protocol):
+    """A place to run containers: `Docker` or `Kubernetes`. Its methods block, in any thread."""
+
     def pull(self, image: str, settings: Settings) -> None:
         """Fetches the image if it must, or raises InputError."""
 
@@ -56,6 +58,10 @@ def own_labels(scope: str = "") -> dict[str, str]:
 
 
 def is_orphan(labels: Mapping[str, str]) -> bool:
-    """For a container of this machine. In a restarted pod, a process gets its forerunner's id."""
+    """Whether the process that owned a container of this machine has died.
+
+    In a restarted pod, a new process can have the same id as the old owner. So the label also has a
+    random part.
+    """
     pid = int(labels[OWNER].partition("-")[0])
     return labels[OWNER] != _THIS_PROCESS and (pid == os.getpid() or not psutil.pid_exists(pid))

@@ -10,6 +10,8 @@ from tunix_common.errors import InputError
 
 
 class Settings(Section):
+    """An environment's `sandbox` argument: the image, and the limits on each container."""
+
     image: str | None = None
     """For the tasks that name none. It needs bash and coreutils."""
     memory: ByteSize = Field(ByteSize(2**30), ge=2**24)

@@ -11,7 +11,10 @@ from tunix_common.workloads.sandbox.box import Ran
 
 
 class Tools:
-    """A turn's calls run in the order in which they were written, since one may need another's file."""
+    """One episode's shell, Python and file tools. The model reads these methods' docstrings.
+
+    A turn's calls run one at a time, in the order written, since one may need another's file.
+    """
 
     def __init__(self, run: Callable[..., Ran], max_output: int) -> None:
         """`run` takes a command, and its input if it has any."""
