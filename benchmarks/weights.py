@@ -157,7 +157,10 @@ async def fleet(config, snapshots, count):
 
     async def fetch_and_compare(*arguments, **named):
         """Once a download is seen to be exact, the trainer's arrays stand in for it, to save memory."""
-        weights, original = await fetch(*arguments, **named), publisher.shelf.weights.tensors
+        weights, original = (
+            await fetch(*arguments, **named),
+            publisher.weights_server.weights.tensors,
+        )
         for name, array in original.items():
             # All the samplers and the trainer share this event loop.
             pair = weights.tensors[name].view("u2"), array.view("u2")
@@ -176,12 +179,12 @@ async def fleet(config, snapshots, count):
 
         async def publish(version):
             """Returns the bytes that the trainer sent."""
-            sent = publisher.shelf.sent_bytes
+            sent = publisher.weights_server.sent_bytes
             publisher.offer(Offer(version, snapshots[version - 1], engines[0].logits, "bfloat16"))
             while not all(engine.versions[-1] == version for engine in engines):
                 for ended in (await asyncio.wait(tasks, timeout=0.1))[0]:
                     ended.result()
-            return publisher.shelf.sent_bytes - sent
+            return publisher.weights_server.sent_bytes - sent
 
         yield config, publisher, publish
 
@@ -189,7 +192,7 @@ async def fleet(config, snapshots, count):
 async def measure_traffic(config, snapshots):
     async with fleet(config, snapshots, 1) as (own, publisher, publish):
         full, difference = await publish(1), await publish(2)
-        await measure_rate(own, publisher.shelf.weights)
+        await measure_rate(own, publisher.weights_server.weights)
     changed = sum(
         np.count_nonzero(old.view("u2") != snapshots[1][name].view("u2"))
         for name, old in snapshots[0].items()

@@ -17,7 +17,7 @@ from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
 from tunix_sampler.engines.base import Engine, EngineDead, Request
-from tunix_sampler.engines.lora import AdaptedEngine
+from tunix_sampler.engines.lora import LoraEngine
 from tunix_sampler.engines.registry import make_engine
 from tunix_sampler.engines.watchdog import WatchedEngine
 from tunix_sampler.weights.follower import WeightFollower
@@ -112,7 +112,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
 async def serve(config: RunConfig, server: Server) -> None:
     engine = make_engine(config)
     if config.train.lora:
-        engine = AdaptedEngine(engine, config.model, config.train.lora)
+        engine = LoraEngine(engine, config.model, config.train.lora)
     await serve_engine(config, server, engine)
 
 
@@ -128,7 +128,7 @@ async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> Non
     server.add(
         sampler, sampler_pb2_grpc.add_SamplerServiceServicer_to_server, sampler_pb2.DESCRIPTOR
     )
-    follower.shelf.add_to(server)
+    follower.weights_server.add_to(server)
 
     async def work() -> None:
         with recorder.span("compile", "engine start"):

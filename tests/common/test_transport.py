@@ -85,12 +85,12 @@ async def test_micro_batch_of_20_mb_arrives(config):
 
 async def test_weights_of_100_mb_arrive(config):
     tensor = np.arange(25 * MB, dtype=np.int32).view(np.float32)
-    shelf, trainer = weights.Shelf(), Server(config, free_address())
-    shelf.weights = weights.describe({"w": tensor})
-    shelf.add_to(trainer)
+    weights_server, trainer = weights.WeightsServer(), Server(config, free_address())
+    weights_server.weights = weights.describe({"w": tensor})
+    weights_server.add_to(trainer)
     async with trainer.running(), connect(config, trainer.address) as channel:
         stub = weights_pb2_grpc.WeightsServiceStub(channel)
-        fetched = await weights.fetch(stub, shelf.weights.checksum, {"w": tensor.shape})
+        fetched = await weights.fetch(stub, weights_server.weights.checksum, {"w": tensor.shape})
     assert np.array_equal(fetched.tensors["w"].view(np.int32), tensor.view(np.int32))
 
 

@@ -19,7 +19,7 @@ from tunix_common.weights.differences import apply_patches, make_patches
 from tunix_common.weights.transfer import (
     BadWeights,
     Difference,
-    Shelf,
+    WeightsServer,
     describe,
     fetch,
     with_difference,
@@ -45,11 +45,11 @@ def bits(weights):
 
 @contextlib.asynccontextmanager
 async def serving(folder, weights):
-    config, shelf = bare_config(folder), Shelf()
-    shelf.weights, server = weights, Server(config, free_address())
-    shelf.add_to(server)
+    config, weights_server = bare_config(folder), WeightsServer()
+    weights_server.weights, server = weights, Server(config, free_address())
+    weights_server.add_to(server)
     async with server.running(), connect(config, server.address) as channel:
-        yield shelf, WeightsServiceStub(channel)
+        yield weights_server, WeightsServiceStub(channel)
 
 
 @given(st.sampled_from([ml_dtypes.bfloat16, np.float32]), st.integers(1, 40), st.data())
@@ -75,19 +75,19 @@ async def test_a_difference_is_exact_and_small_even_after_skipped_versions(tmp_p
     before, newest = bits(base), base
     for weights in later:
         newest = with_difference(weights, newest)
-    async with serving(tmp_path, newest) as (shelf, stub):
+    async with serving(tmp_path, newest) as (weights_server, stub):
         received = await fetch(stub, newest.checksum, SHAPES, base)
     assert bits(received) == bits(newest) != before == bits(base)
-    assert shelf.sent_bytes < newest.size * behind / 20
+    assert weights_server.sent_bytes < newest.size * behind / 20
 
 
 @pytest.mark.parametrize("has_base", [False, True])
 async def test_a_newcomer_or_an_unknown_base_gets_a_full_copy(tmp_path, has_base):
     stranger, old, new = steps(3)
-    async with serving(tmp_path, with_difference(new, old)) as (shelf, stub):
+    async with serving(tmp_path, with_difference(new, old)) as (weights_server, stub):
         received = await fetch(stub, new.checksum, SHAPES, stranger if has_base else None)
     assert bits(received) == bits(new)
-    assert shelf.sent_bytes > new.size
+    assert weights_server.sent_bytes > new.size
 
 
 def test_no_difference_is_made_when_most_weights_change():

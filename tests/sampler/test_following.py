@@ -24,7 +24,7 @@ from tunix_common.rpc.arrays import pack_ints
 from tunix_common.rpc.channels import connect, is_outage
 from tunix_common.rpc.server import LIVENESS
 from tunix_common.rpc.streams import Stream
-from tunix_common.weights.transfer import Shelf
+from tunix_common.weights.transfer import WeightsServer
 from tunix_sampler.engines.base import EngineDead
 from tunix_sampler.weights.peers import Peers
 from tunix_trainer.weights import sources
@@ -102,8 +102,8 @@ async def test_eight_samplers_cost_the_trainer_one_copy_of_each_version(start):
         expected = fleet.publish(version)
         await fleet.all_reach(version)
         assert all(bits(engine.tensors) == expected for engine in fleet.engines)
-        sent.append(fleet.publisher.shelf.sent_bytes - sum(sent))
-    size = fleet.publisher.shelf.weights.size
+        sent.append(fleet.publisher.weights_server.sent_bytes - sum(sent))
+    size = fleet.publisher.weights_server.weights.size
     assert size < sent[0] < 1.1 * size
     assert max(sent[1:]) < size / 10
 
@@ -127,7 +127,7 @@ async def test_a_newcomer_is_not_ready_until_it_has_the_published_version_from_a
     fleet = await start(1, listed=2)
     expected = fleet.publish(5)
     await fleet.all_ready()
-    sent = fleet.publisher.shelf.sent_bytes
+    sent = fleet.publisher.weights_server.sent_bytes
     newcomer = await fleet.add()
     newcomer.may_update.clear()
     while not await fleet.health(1, LIVENESS):
@@ -136,7 +136,7 @@ async def test_a_newcomer_is_not_ready_until_it_has_the_published_version_from_a
     newcomer.may_update.set()
     await fleet.all_ready()
     assert (newcomer.versions, bits(newcomer.tensors)) == ([0, 5], expected)
-    assert fleet.publisher.shelf.sent_bytes == sent
+    assert fleet.publisher.weights_server.sent_bytes == sent
 
 
 async def test_a_peer_that_is_not_listed_is_not_called(start, caplog):
@@ -147,21 +147,26 @@ async def test_a_peer_that_is_not_listed_is_not_called(start, caplog):
     await fleet.add(fleet.config.model_copy(update={"network": alone}))
     await fleet.all_reach(1)
     assert "is not among network.samplers" in caplog.text
-    assert fleet.publisher.shelf.sent_bytes > 2 * fleet.publisher.shelf.weights.size
+    assert (
+        fleet.publisher.weights_server.sent_bytes > 2 * fleet.publisher.weights_server.weights.size
+    )
 
 
 @pytest.mark.parametrize("fault", ["damaged", "silent"])
 async def test_a_failing_peer_is_replaced_by_the_trainer(start, monkeypatch, fault):
-    honest = Shelf.Fetch
+    honest = WeightsServer.Fetch
 
-    async def fetch(shelf, request, context):
-        async for response in honest(shelf, request, context):
-            if shelf is not fleet.publisher.shelf and FetchResponse.FromString(response).chunk:
+    async def fetch(weights_server, request, context):
+        async for response in honest(weights_server, request, context):
+            if (
+                weights_server is not fleet.publisher.weights_server
+                and FetchResponse.FromString(response).chunk
+            ):
                 response = response[:-8] + bytes(8)
                 await asyncio.sleep(600 if fault == "silent" else 0)
             yield response
 
-    monkeypatch.setattr(Shelf, "Fetch", fetch)
+    monkeypatch.setattr(WeightsServer, "Fetch", fetch)
     monkeypatch.setattr("tunix_sampler.weights.follower._PEER_SILENCE_SECONDS", 0.2)
     fleet = await start(2)
     expected = fleet.publish(1)
@@ -170,15 +175,17 @@ async def test_a_failing_peer_is_replaced_by_the_trainer(start, monkeypatch, fau
 
 
 async def test_a_lone_float32_sampler_keeps_no_second_copy(start, monkeypatch):
-    shelves = []
-    add_to = Shelf.add_to
-    monkeypatch.setattr(Shelf, "add_to", lambda *both: (shelves.append(both[0]), add_to(*both)))
+    servers = []
+    add_to = WeightsServer.add_to
+    monkeypatch.setattr(
+        WeightsServer, "add_to", lambda *both: (servers.append(both[0]), add_to(*both))
+    )
     fleet = await start(1)
     for version in (1, 2):
         fleet.publish(version, np.float32)
         await fleet.all_reach(version)
-    assert [shelf.weights is None for shelf in shelves] == [False, True]
-    assert not fleet.publisher.shelf.weights.differences
+    assert [weights_server.weights is None for weights_server in servers] == [False, True]
+    assert not fleet.publisher.weights_server.weights.differences
 
 
 @pytest.mark.parametrize("logprob", [-1.0, np.nan])

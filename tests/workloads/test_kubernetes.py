@@ -16,7 +16,7 @@ from tunix_common.workloads.sandbox import box
 from tunix_common.workloads.sandbox.on_docker import Docker
 from tunix_common.workloads.sandbox.on_kubernetes import Kubernetes
 from tunix_common.workloads.sandbox.pool import NAMESPACE_VARIABLE, SandboxPool
-from tunix_common.workloads.sandbox.runtime import OWNER, Gone
+from tunix_common.workloads.sandbox.runtime import OWNER, ContainerGone
 from tunix_common.workloads.sandbox.settings import Settings
 from tunix_console.deploy.objects import K8S, pod_spec, workload
 from tunix_console.deploy.render import render
@@ -69,7 +69,7 @@ def test_the_shipped_account_starts_a_pod_may_exec_in_it_and_removes_it(cluster,
         list(runtime.execute(name, ["true"], b"", 60))
     runtime.remove(name)
     assert not cluster.get(SANDBOXES, "pods")
-    with pytest.raises(Gone):
+    with pytest.raises(ContainerGone):
         list(runtime.execute(name, ["true"], b"", 60))
 
 

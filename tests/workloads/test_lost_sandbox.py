@@ -7,7 +7,7 @@ import pytest
 from tunix_common.workloads import SandboxEnvironment
 from tunix_common.workloads.sandbox import box
 from tunix_common.workloads.sandbox.pool import SandboxPool
-from tunix_common.workloads.sandbox.runtime import Gone
+from tunix_common.workloads.sandbox.runtime import ContainerGone
 
 
 class Fragile:
@@ -23,7 +23,7 @@ class Fragile:
 
     def execute(self, name, command, stdin, seconds):
         if self.lost:
-            raise Gone
+            raise ContainerGone
         yield 2, b"0\n"
 
     def remove(self, name):

@@ -41,7 +41,7 @@ class Section(BaseModel):
         return valid
 
 
-class Typed(str):
+class OverrideText(str):
     """Marks a string that came from a command-line override.
 
     A path in one is relative to the working directory, and not to the run file.
@@ -53,8 +53,8 @@ def resolve(path: str | Path, info: ValidationInfo, origin: object = None) -> Pa
 
     If `path` is only a part of the value that the user gave, pass that value as `origin`.
     """
-    typed = isinstance(origin or path, Typed)
-    folder = Path.cwd() if typed or not info.context else info.context["folder"]
+    from_override = isinstance(origin or path, OverrideText)
+    folder = Path.cwd() if from_override or not info.context else info.context["folder"]
     # A run file may have been written on Windows.
     return Path(folder, os.path.expanduser(str(path).replace("\\", "/"))).resolve()
 

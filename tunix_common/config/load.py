@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tunix_common.config.base import Typed
+from tunix_common.config.base import OverrideText
 from tunix_common.config.run import RunConfig
 from tunix_common.config.syntax import Document, explain_switch, parse_value
 from tunix_common.config.tasks import spell_out
@@ -78,14 +78,14 @@ def _apply(keys: dict[str, Any], override: str) -> Location:
         section[key] = {} if inner is None else copy.copy(inner)
         section = section[key]
     location.append(key := _key(section, last, dotted))
-    section[key] = _typed(value)
+    section[key] = _mark_as_override(value)
     return tuple(location)
 
 
-def _typed(value: Any) -> Any:
+def _mark_as_override(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    return Typed(value) if isinstance(value, str) else value
+        return {key: _mark_as_override(item) for key, item in value.items()}
+    return OverrideText(value) if isinstance(value, str) else value
 
 
 def _key(section: Any, part: str, dotted: str) -> Any:

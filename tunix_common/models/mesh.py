@@ -41,7 +41,7 @@ def trainer_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
 
 
 def sampler_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshShape:
-    tensor = config.sampler.tensor_parallel or math.gcd(devices, most_tensor(model))
+    tensor = config.sampler.tensor_parallel or math.gcd(devices, largest_tensor_axis(model))
     _check_tensor("sampler.tensor_parallel", tensor, model)
     if tensor > devices:
         raise InputError(
@@ -50,7 +50,7 @@ def sampler_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
     return MeshShape(1, 1, tensor)
 
 
-def most_tensor(model: ModelConfig) -> int:
+def largest_tensor_axis(model: ModelConfig) -> int:
     """The largest `tensor` axis that the model allows. The valid sizes are its divisors."""
     return math.gcd(model.kv_heads, model.mlp_width)
 
@@ -61,5 +61,5 @@ def _check_tensor(key: str, tensor: int, model: ModelConfig) -> None:
         if size % tensor:
             raise InputError(
                 f"{key}: {tensor} does not divide the model's {name} ({size}). "
-                f"Choose a divisor of {most_tensor(model)}."
+                f"Choose a divisor of {largest_tensor_axis(model)}."
             )

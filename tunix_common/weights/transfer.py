@@ -110,7 +110,7 @@ def _remember(weights: Weights, differences: Sequence[Difference]) -> Weights:
     return replace(weights, differences=kept)
 
 
-class Shelf:
+class WeightsServer:
     """Serves `WeightsService.Fetch` for one version, on the trainer and on samplers that relay it.
 
     Assign `weights` to replace that version. A download that has begun finishes with the old one.
@@ -121,10 +121,12 @@ class Shelf:
         self.sent_bytes = 0
 
     def add_to(self, server: Server) -> None:
-        def register(shelf: Shelf, server: grpc.aio.Server) -> None:
+        def register(weights_server: WeightsServer, server: grpc.aio.Server) -> None:
             # With no serializer, since `Fetch` yields bytes.
             handler: grpc.RpcMethodHandler[FetchRequest, bytes]
-            handler = grpc.unary_stream_rpc_method_handler(shelf.Fetch, FetchRequest.FromString)
+            handler = grpc.unary_stream_rpc_method_handler(
+                weights_server.Fetch, FetchRequest.FromString
+            )
             service = grpc.method_handlers_generic_handler(_SERVICE, {"Fetch": handler})
             server.add_generic_rpc_handlers([service])
 

@@ -22,7 +22,7 @@ from tunix_common.workloads.checks import column, require, trial_instance
 
 _CPU_SECONDS = 5.0
 _CHECKER = Path(__file__).with_name("maths_checker.py")
-_places = threading.Semaphore(min(os.cpu_count() or 1, 8))
+_checker_slots = threading.Semaphore(min(os.cpu_count() or 1, 8))
 _idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
 
 
@@ -61,7 +61,7 @@ class MathEnvironment(BaseTaskEnv):
 
 
 def _agree(answer: str, reply: str) -> bool:
-    with _places:
+    with _checker_slots:
         try:
             checker = _idle.get_nowait()
         except queue.Empty:

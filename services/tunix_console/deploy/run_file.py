@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from tunix_common.config import RunConfig
-from tunix_common.config.base import Typed
+from tunix_common.config.base import OverrideText
 from tunix_common.errors import InputError
 from tunix_console.deploy import objects
 from tunix_console.deploy.layout import ClusterLayout
@@ -50,5 +50,10 @@ def _check_paths(value: Any, key: str = "") -> None:
             f"{key}: `{value}` is outside the run file's folder, which is all that the images hold. "
             "Move it there."
         )
-    elif isinstance(value, Typed) and "/" in value and Path(value).exists() and value[0] != "/":
+    elif (
+        isinstance(value, OverrideText)
+        and "/" in value
+        and Path(value).exists()
+        and value[0] != "/"
+    ):
         raise InputError(f"{key}: put the path `{value}` in the run file, relative to that file.")

@@ -13,7 +13,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.engines.base import Chunk, Engine, Request
 
 
-class AdaptedEngine:
+class LoraEngine:
     """Wraps an `Engine` in a LoRA run, so that the engine needs no LoRA support of its own.
 
     An update carries only the adapter. It is merged into the base weights from disk, one tensor at

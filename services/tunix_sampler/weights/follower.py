@@ -20,7 +20,7 @@ from tunix_common.protos.weights_pb2_grpc import VersionsServiceStub, WeightsSer
 from tunix_common.rpc.channels import connect, reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
-from tunix_common.weights.transfer import BadWeights, Shelf, Weights, fetch
+from tunix_common.weights.transfer import BadWeights, Weights, WeightsServer, fetch
 from tunix_sampler.engines.base import Engine
 from tunix_sampler.weights.join_check import TOLERANCES, check_engine
 from tunix_sampler.weights.peers import Peers
@@ -42,7 +42,7 @@ class WeightFollower:
     def __init__(self, config: RunConfig, engine: Engine, address: str) -> None:
         """`address` is where this sampler listens."""
         self.version = 0
-        self.shelf = Shelf()
+        self.weights_server = WeightsServer()
         """Holds the last download, as the base of the next difference or for other samplers."""
         self.joined = asyncio.Event()
         """Set once the engine holds the published weights and agrees with the trainer."""
@@ -77,11 +77,11 @@ class WeightFollower:
         try:
             while True:
                 joining = not self.joined.is_set()
-                request = self._holding(self.version)
+                request = self._report_of(self.version)
                 request.ask, request.joining, request.source_failed = True, joining, failed
                 offer = await stream.ask(request)
                 if offer.version > self.version:
-                    failed = not await self._take(offer, stream, channel)
+                    failed = not await self._load_version(offer, stream, channel)
                 else:
                     failed = False
                 if joining and not failed:
@@ -89,13 +89,13 @@ class WeightFollower:
         finally:
             stream.close()
 
-    def _holding(self, version: int) -> SubscribeRequest:
+    def _report_of(self, version: int) -> SubscribeRequest:
         """Tells the trainer which version this sampler holds, and whether it can pass it on."""
         # Before its first download a sampler has nothing to pass on, but soon will.
-        passes_on = self.shelf.weights is not None or version == 0
+        passes_on = self.weights_server.weights is not None or version == 0
         return SubscribeRequest(version=version, address=self._peers.own if passes_on else "")
 
-    async def _take(
+    async def _load_version(
         self, offer: SubscribeResponse, stream: _Trainer, trainer: grpc.aio.Channel
     ) -> bool:
         """Loads the version that is offered, and returns whether that worked."""
@@ -116,8 +116,8 @@ class WeightFollower:
         except BadWeights as error:
             await self._refuse(offer, error)
             return False
-        self.shelf.weights = weights if offer.keep or self._peers.own else None
-        await stream.send(self._holding(offer.version))
+        self.weights_server.weights = weights if offer.keep or self._peers.own else None
+        await stream.send(self._report_of(offer.version))
         try:
             with recorder.span("weights_load", f"version {offer.version}"):
                 await self._engine.update(offer.version, weights.tensors)
@@ -135,7 +135,7 @@ class WeightFollower:
         return True
 
     async def _download(self, offer: SubscribeResponse, trainer: grpc.aio.Channel) -> Weights:
-        base, shapes = self.shelf.weights, self._engine.shapes
+        base, shapes = self.weights_server.weights, self._engine.shapes
         if base and base.checksum == offer.checksum:
             return base
         if not offer.peer:
@@ -152,7 +152,7 @@ class WeightFollower:
         _log.error("refused version %d, and stay at %d: %s", offer.version, self.version, error)
         if not offer.peer:
             # The base of a difference may be what is damaged. Drop it, to get a full copy next.
-            self.shelf.weights = None
+            self.weights_server.weights = None
             await asyncio.sleep(1)
 
     async def _join(self, probe: Probe) -> None:

@@ -15,7 +15,7 @@ from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
-from tunix_trainer.hosts.joining import leave_devices, together
+from tunix_trainer.hosts.joining import leave_devices, needing_every_host
 from tunix_trainer.learning.learner import Learner
 
 Orders = Stream[FollowRequest, FollowResponse]
@@ -57,7 +57,7 @@ class FollowerHost:
                 relay.cancel()
         await asyncio.to_thread(leave_devices)
 
-    @together()
+    @needing_every_host()
     def _obey(self, order: FollowResponse) -> None:
         learner = self._learner
         match order.WhichOneof("order"):

@@ -72,7 +72,7 @@ def leave_devices() -> None:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def needing_every_host() -> Iterator[None]:
     """Wraps work that needs every host. Raises Interrupted if a collective loses one of them."""
     try:
         yield

@@ -18,7 +18,7 @@ from tunix_common.protos.hosts_pb2 import FollowRequest, FollowResponse
 from tunix_common.rpc.arrays import pack_ints
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
-from tunix_trainer.hosts.joining import leave_devices, together
+from tunix_trainer.hosts.joining import leave_devices, needing_every_host
 from tunix_trainer.learning.learner import Learner, State
 
 
@@ -47,7 +47,7 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
         response = FollowResponse(**order)
         for orders in self._orders.values():
             self._loop.call_soon_threadsafe(orders.put_nowait, response)
-        with together():
+        with needing_every_host():
             yield
 
     async def watch(self) -> None:

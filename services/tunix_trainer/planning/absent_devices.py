@@ -11,7 +11,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.slices import Slice
 
 # Without these, libtpu asks the cloud's metadata server which machine it is on.
-_NO_QUESTIONS = {
+_OFFLINE_VARIABLES = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v6e-1",
     "TPU_NAME": "local",
@@ -27,7 +27,7 @@ def absent_devices(tpu: Slice) -> list[Any]:
             "The TPU compiler is not installed. It runs on x86 Linux: "
             "pip install 'tunix-platform[tpu]'."
         )
-    os.environ.update(_NO_QUESTIONS)
+    os.environ.update(_OFFLINE_VARIABLES)
     jax.config.update("jax_platforms", "cpu")
     # Without its devices, a cached program cannot be loaded.
     jax.config.update("jax_enable_compilation_cache", False)

@@ -12,7 +12,7 @@ from jax.stages import Lowered
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
-from tunix_common.models.mesh import MeshShape, most_tensor
+from tunix_common.models.mesh import MeshShape, largest_tensor_axis
 from tunix_common.models.placement import trainer_placement
 from tunix_common.models.slices import Slice
 from tunix_trainer.learning.programs import TrainPrograms
@@ -86,7 +86,7 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
     if mesh.data > 1 and config.train.mesh.data:
         yield f"Remove `train.mesh.data`, which keeps {mesh.data} copies of the weights."
     if held < capacity:
-        if most_tensor(model) % (2 * mesh.tensor) == 0 and plan.rows > 1:
+        if largest_tensor_axis(model) % (2 * mesh.tensor) == 0 and plan.rows > 1:
             yield f"Set train.mesh.tensor={2 * mesh.tensor}, which splits each row over more devices."
         key = "rollout.max_episode_tokens"
         if config.train.buckets:

@@ -19,7 +19,7 @@ from tunix_common.protos.weights_pb2 import Probe, SubscribeRequest, SubscribeRe
 from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
-from tunix_common.weights.transfer import Shelf, Weights, describe, with_difference
+from tunix_common.weights.transfer import Weights, WeightsServer, describe, with_difference
 from tunix_trainer.weights.probe import LENGTHS, probe_tokens
 from tunix_trainer.weights.sources import Member, Sources
 
@@ -47,7 +47,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
 
     def __init__(self, config: RunConfig, model: ModelConfig) -> None:
         self.probe_tokens = probe_tokens(model_folder(config.model), model.vocabulary)
-        self.shelf = Shelf()
+        self.weights_server = WeightsServer()
         self._model = model
         self._differences = config.sampler.differences
         self._offered: Offer
@@ -61,7 +61,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
         server.add(
             self, weights_pb2_grpc.add_VersionsServiceServicer_to_server, weights_pb2.DESCRIPTOR
         )
-        self.shelf.add_to(server)
+        self.weights_server.add_to(server)
 
     def offer(self, offer: Offer) -> None:
         self._offered = offer
@@ -74,7 +74,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
             await self._publish(self._offered)
 
     async def _publish(self, offer: Offer) -> None:
-        self.shelf.weights = weights = await asyncio.to_thread(self._describe, offer)
+        self.weights_server.weights = weights = await asyncio.to_thread(self._describe, offer)
         self._announcement = SubscribeResponse(
             version=offer.version, checksum=weights.checksum, keep=self._uses_differences(offer)
         )
@@ -96,10 +96,10 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
         with recorder.span("weights_gather", f"version {offer.version}"):
             arrays = {name: np.asarray(array) for name, array in offer.snapshot.items()}
             weights = describe(unstack(arrays, self._model))
-            if self.shelf.weights is None or not self._uses_differences(offer):
+            if self.weights_server.weights is None or not self._uses_differences(offer):
                 return weights
             always = self._differences == "always"
-            return with_difference(weights, self.shelf.weights, always=always)
+            return with_difference(weights, self.weights_server.weights, always=always)
 
     async def Subscribe(
         self, requests: AsyncIterator[SubscribeRequest], context: grpc.aio.ServicerContext
@@ -136,7 +136,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
 
     def _assign_source(self, member: Member, request: SubscribeRequest) -> bool:
         """Sets `member.download`, if it needs one. Returns False if it must wait for a source."""
-        version, weights = self._announcement.version, self.shelf.weights
+        version, weights = self._announcement.version, self.weights_server.weights
         if version == request.version or weights is None:
             return True
         # A sampler at version 0 has downloaded nothing, and so has no base.

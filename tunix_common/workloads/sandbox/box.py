@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tunix_common.user_code import calls
 from tunix_common.workloads.sandbox.pool import pool_for
-from tunix_common.workloads.sandbox.runtime import Gone
+from tunix_common.workloads.sandbox.runtime import ContainerGone
 from tunix_common.workloads.sandbox.settings import Settings
 
 # The command's output is on stream 1 and its status on stream 2. `head` ends the input, which not
@@ -28,7 +28,7 @@ _KILLED, _TIMED_OUT = 137, 124
 
 
 @dataclass(frozen=True)
-class Ran:
+class CommandResult:
     """The result of one command in a sandbox. `output` is its stdout and stderr together."""
 
     output: bytes
@@ -42,7 +42,7 @@ class Ran:
         return self.output.decode(errors="replace")
 
 
-STOPPED = Ran(b"", None, "The sandbox has stopped, and can run nothing more.")
+STOPPED = CommandResult(b"", None, "The sandbox has stopped, and can run nothing more.")
 
 
 class Sandbox:
@@ -79,13 +79,13 @@ class Sandbox:
         if unwanted:
             self._pool.runtime.remove(unwanted)
 
-    def run(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
+    def run(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> CommandResult:
         try:
             return self._run(command, stdin, timeout or self.settings.timeout)
-        except Gone:
+        except ContainerGone:
             return STOPPED
 
-    def _run(self, command: str, stdin: bytes, timeout: float) -> Ran:
+    def _run(self, command: str, stdin: bytes, timeout: float) -> CommandResult:
         start, output, status = time.monotonic(), bytearray(), b""
         late = f"It was stopped after {timeout:g} seconds."
         try:
@@ -103,30 +103,32 @@ class Sandbox:
                         for _ in chunks:
                             pass
                         killing.result()
-                        return Ran(bytes(output), None, "It was stopped for printing too much.")
+                        return CommandResult(
+                            bytes(output), None, "It was stopped for printing too much."
+                        )
         except TimeoutError:
             self._kill_all()
-            return Ran(bytes(output), None, late)
+            return CommandResult(bytes(output), None, late)
         code = int(status) if status.strip().isdigit() else None
         if code is None:
             time.sleep(1)  # If it is the container that has stopped, Docker takes a moment to know.
             self._kill_all()
         if code in (_TIMED_OUT, _KILLED) and time.monotonic() - start >= timeout:
-            return Ran(bytes(output), None, late)
+            return CommandResult(bytes(output), None, late)
         if code in (_KILLED, None):
             memory = self.settings.memory.human_readable()
             fault = f"It was killed, perhaps for using over {memory} of memory."
-            return Ran(bytes(output), None, fault)
-        return Ran(bytes(output), code, f"Exit status {code}." if code else "")
+            return CommandResult(bytes(output), None, fault)
+        return CommandResult(bytes(output), code, f"Exit status {code}." if code else "")
 
     def _execute(self, words: list[str], stdin: bytes, seconds: float) -> contextlib.closing:
         if (name := self._name) is None:
-            raise Gone
+            raise ContainerGone
         chunks = self._pool.runtime.execute(name, ["bash", "-c", *words], stdin, seconds)
         return contextlib.closing(chunks)
 
     def _kill_all(self) -> None:
-        """Raises Gone if the container has stopped."""
+        """Raises ContainerGone if the container has stopped."""
         with (
             contextlib.suppress(TimeoutError),
             self._execute(["kill -9 -1"], b"", _GRACE_SECONDS) as chunks,

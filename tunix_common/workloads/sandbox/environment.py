@@ -6,7 +6,7 @@ from typing import Any
 from tunix_common.environments import BaseTaskEnv, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.workloads.checks import column, trial_instance
-from tunix_common.workloads.sandbox.box import STOPPED, Ran, Sandbox
+from tunix_common.workloads.sandbox.box import STOPPED, CommandResult, Sandbox
 from tunix_common.workloads.sandbox.pool import close_pool, pool_for
 from tunix_common.workloads.sandbox.settings import read_settings
 from tunix_common.workloads.sandbox.tools import Tools, show, write_command
@@ -54,7 +54,9 @@ class Sandboxed(BaseTaskEnv):
             )
         self._sandbox.start(image)
 
-    def _must_run(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
+    def _must_run(
+        self, command: str, stdin: bytes = b"", timeout: float | None = None
+    ) -> CommandResult:
         """Runs a set-up command. A failure is not the model's fault, so it raises."""
         if (ran := self._sandbox.run(command, stdin, timeout)).status != 0:
             raise RuntimeError(f"the sandbox could not be set up: {show(ran, 1000)}")
@@ -88,7 +90,7 @@ class SandboxEnvironment(Sandboxed, ToolEnvironment):
         ran = self._run(command)
         return ran.status, ran.text
 
-    def _run(self, command: str, stdin: bytes = b"") -> Ran:
+    def _run(self, command: str, stdin: bytes = b"") -> CommandResult:
         return self._sandbox.run(self._prelude + command, stdin)
 
     def _initial_observation(self) -> Any:
@@ -107,7 +109,9 @@ class SandboxEnvironment(Sandboxed, ToolEnvironment):
             self._grade_with("true")  # So that `reward_fn` cannot score a lost container.
         return 0.0
 
-    def _grade_with(self, command: str, stdin: bytes = b"", timeout: float | None = None) -> Ran:
+    def _grade_with(
+        self, command: str, stdin: bytes = b"", timeout: float | None = None
+    ) -> CommandResult:
         """Runs a grading command. Raises if the container was lost, which must not earn a 0."""
         if (ran := self._sandbox.run(self._prelude + command, stdin, timeout)) is STOPPED:
             raise RuntimeError("the sandbox stopped before the episode was graded")

@@ -18,7 +18,7 @@ from tunix_common.workloads.checks import require
 from tunix_common.workloads.sandbox.runtime import (
     FIRST_PROCESS,
     MACHINE,
-    Gone,
+    ContainerGone,
     is_orphan,
     own_labels,
 )
@@ -110,7 +110,7 @@ class Docker:
             )
         except self._sdk.errors.APIError as error:
             if error.status_code in (404, 409):
-                raise Gone from error
+                raise ContainerGone from error
             raise
         link = _socket_of(opened)
         try:

@@ -13,7 +13,7 @@ from tunix_common.workloads.sandbox.runtime import (
     FIRST_PROCESS,
     MACHINE,
     MAX_IDLE_SECONDS,
-    Gone,
+    ContainerGone,
     is_orphan,
     own_labels,
 )
@@ -141,7 +141,7 @@ class Kubernetes:
                 )  # fmt: skip
             except self._sdk.client.ApiException as error:
                 if not self._is_running(name):
-                    raise Gone from error
+                    raise ContainerGone from error
                 raise
 
     def _is_running(self, name: str) -> bool:

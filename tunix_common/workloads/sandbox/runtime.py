@@ -21,7 +21,7 @@ FIRST_PROCESS = ["bash", "-c", "read"]
 _THIS_PROCESS = f"{os.getpid()}-{secrets.token_hex(4)}"
 
 
-class Gone(Exception):
+class ContainerGone(Exception):
     """The container has stopped."""
 
 
@@ -42,7 +42,7 @@ class Runtime(Protocol):
     ) -> Generator[tuple[int, bytes], None, None]:
         """Yields (1 or 2, output) until the command ends.
 
-        May raise Gone, TimeoutError, or ConnectionError if the end was not heard of.
+        May raise ContainerGone, TimeoutError, or ConnectionError if the end was not heard of.
         """
 
     def remove(self, name: str) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tunix_common.user_code import calls
-from tunix_common.workloads.sandbox.box import Ran
+from tunix_common.workloads.sandbox.box import CommandResult
 
 
 class Tools:
@@ -16,7 +16,7 @@ class Tools:
     A turn's calls run one at a time, in the order written, since one may need another's file.
     """
 
-    def __init__(self, run: Callable[..., Ran], max_output: int) -> None:
+    def __init__(self, run: Callable[..., CommandResult], max_output: int) -> None:
         """`run` takes a command, and its input if it has any."""
         self._run = run
         self._show = functools.partial(show, limit=max_output)
@@ -62,7 +62,7 @@ def write_command(path: str) -> str:
     return f'mkdir -p -- "$(dirname -- {quoted})" && cat > {quoted}'
 
 
-def show(ran: Ran, limit: int) -> str:
+def show(ran: CommandResult, limit: int) -> str:
     """Keeps the start and the end of a long output."""
     output = ran.output
     if (excess := len(output) - limit) > 0:

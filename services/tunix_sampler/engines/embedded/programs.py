@@ -16,8 +16,8 @@ from tunix_common.models.decoder import Decoder, Layer, Params, bind, shapes_of
 from tunix_common.models.placement import TENSOR, Placement, shardings_of
 from tunix_common.models.tensors import LAYERS
 from tunix_sampler.engines.embedded.attention import Tiles, attend_to_cache
+from tunix_sampler.engines.embedded.cpu_decoder import CpuDecoder, cpu_layer
 from tunix_sampler.engines.embedded.sampling import sample
-from tunix_sampler.engines.embedded.stored import StoredDecoder, stored_layer
 
 Cache = tuple[Array, Array]
 """One layer's keys and values, each [kv_heads, slots, head_size]."""
@@ -36,7 +36,7 @@ class DecodePrograms:
         self._decoder, self._layer = (
             (Decoder(config), Layer(config))
             if placement.on_tpu
-            else (StoredDecoder(config), stored_layer(config))
+            else (CpuDecoder(config), cpu_layer(config))
         )
         dtype, replicated = placement.dtype, placement.replicated
 

@@ -42,7 +42,7 @@ class Runner:
         self._config = config
         self._placement = placement
         self._cache_tokens = cache_tokens
-        self._draws = _rung(max_sequences)
+        self._draws = _compiled_size(max_sequences)
         self.step_tokens = max(2 * self._draws, _LEAST_STEP_TOKENS)
         self._programs = DecodePrograms(config, placement, cache_tokens)
         self._cache = [self._programs.empty_cache() for _ in range(config.layers)]
@@ -82,13 +82,13 @@ class Runner:
 
     def run(self, weights: DeviceWeights, plan: StepPlan) -> tuple[list[int], list[float]]:
         """Returns a token and its logprob for each sequence that the plan samples."""
-        hidden = self._forward(weights, plan, _rung(len(plan.nodes)))
+        hidden = self._forward(weights, plan, _compiled_size(len(plan.nodes)))
         if not plan.sampling:
             hidden.block_until_ready()
             return [], []
         keys = zip(plan.last.tolist(), (s.request.temperature for s in plan.sampling), strict=True)
         rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        return self._draw(weights, hidden, plan, rows, _rung(len(rows)))
+        return self._draw(weights, hidden, plan, rows, _compiled_size(len(rows)))
 
     def _forward(self, weights: DeviceWeights, plan: StepPlan, size: int) -> Array:
         tokens, positions, slots = np.zeros((3, size), np.int32)
@@ -135,6 +135,6 @@ class Runner:
         return tokens.tolist()[:count], logprobs.tolist()[:count]
 
 
-def _rung(count: int) -> int:
+def _compiled_size(count: int) -> int:
     """The smallest compiled size that holds `count`."""
     return max(1 << (count - 1).bit_length(), _SMALLEST)

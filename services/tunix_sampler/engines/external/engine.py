@@ -69,7 +69,7 @@ class ExternalEngine:
         self.shapes: Mapping[str, tuple[int, ...]] = tensor_shapes(self._model)
         self._layout: EngineLayout
         self._version = 0
-        self._open = asyncio.Event()
+        self._serving = asyncio.Event()
         self._attempts: dict[str, asyncio.Task[None]] = {}
 
     async def start(self) -> None:
@@ -94,8 +94,8 @@ class ExternalEngine:
         chunk, waited = Chunk(), 0.0
         while True:
             start = time.monotonic()
-            while not self._open.is_set():
-                await self._open.wait()
+            while not self._serving.is_set():
+                await self._serving.wait()
             waited += time.monotonic() - start
             prompt = np.concatenate([request.prompt, np.array(reply, np.int32)])
             rest = replace(request, prompt=prompt, max_tokens=request.max_tokens - len(reply))
@@ -114,12 +114,12 @@ class ExternalEngine:
                     if len(chunk.tokens) == _CHUNK_TOKENS:
                         yield chunk
                         chunk = Chunk()
-            if len(prompt) == len(request.prompt) + len(reply) and self._is_unbroken(version):
+            if len(prompt) == len(request.prompt) + len(reply) and self._no_update_since(version):
                 raise RuntimeError("the engine ended a request without a token")
 
-    def _is_unbroken(self, version: int) -> bool:
+    def _no_update_since(self, version: int) -> bool:
         """Whether no update has begun since the engine was at this version."""
-        return self._open.is_set() and self._version == version
+        return self._serving.is_set() and self._version == version
 
     async def _attempt(self, request: Request) -> AsyncGenerator[Sampled, None]:
         """Yields one attempt's tokens.
@@ -155,12 +155,12 @@ class ExternalEngine:
         self._layout.check(tensors)
         async with self._backend.stage(self._layout, tensors) as staged:
             start = time.monotonic()
-            self._open.clear()
+            self._serving.clear()
             while self._attempts:
                 running = dict(self._attempts)
                 await self._backend.interrupt(running.keys())
                 await asyncio.wait(running.values(), timeout=0.1)
             await self._backend.swap(staged)
             self._version = version
-            self._open.set()
+            self._serving.set()
             _log.info("generation paused for %.2f s", time.monotonic() - start)

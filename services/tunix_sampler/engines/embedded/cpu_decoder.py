@@ -27,7 +27,7 @@ def _times(x: Array, matrix: Array) -> Array:
     return jax.lax.optimization_barrier(product).T
 
 
-class _StoredLinear(nnx.Module):
+class _CpuLinear(nnx.Module):
     def __init__(self, linear: Linear) -> None:
         shape = shapes_of(linear)["weight"]
         self.weight: Any = nnx.Param(shape.update(shape=shape.shape[::-1]))
@@ -38,7 +38,7 @@ class _StoredLinear(nnx.Module):
         return y if self.bias is None else y + self.bias[...]
 
 
-class StoredDecoder(Decoder):
+class CpuDecoder(Decoder):
     """A `Decoder` whose output head multiplies with the weight matrix on the left."""
 
     def project(self, x: Array, head: Array) -> Array:
@@ -46,11 +46,11 @@ class StoredDecoder(Decoder):
         return jax.lax.optimization_barrier(_times(x, head))
 
 
-def stored_layer(config: ModelConfig) -> Layer:
+def cpu_layer(config: ModelConfig) -> Layer:
     """A `Layer` whose projections take their matrices as [outputs, inputs]."""
     layer = Layer(config)
     for block in (layer.self_attn, layer.mlp):
         for name, module in list(vars(block).items()):
             if isinstance(module, Linear):
-                setattr(block, name, _StoredLinear(module))
+                setattr(block, name, _CpuLinear(module))
     return layer
