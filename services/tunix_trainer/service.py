@@ -7,8 +7,7 @@ import uuid
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError, Interrupted
 from tunix_common.models.compiles import keep_compilations
-from tunix_common.models.config import ModelConfig, read_model_config
-from tunix_common.models.context import check_context
+from tunix_common.models.config import ModelConfig, check_context, read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import (

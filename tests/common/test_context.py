@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import make_config
 from tunix_common.errors import InputError
-from tunix_common.models.context import check_context, context_length
+from tunix_common.models.config import check_context, context_length
 from tunix_sampler.engines.registry import check_installed
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}

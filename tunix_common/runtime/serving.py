@@ -1,4 +1,4 @@
-"""The life of a service's process: its log, its address, and how it ends."""
+"""The life of a service's process: its log, its address, its telemetry, and how it ends."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,15 @@ import importlib
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tunix_common.config import RunConfig, load_run_file
+from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import (
     EXIT_BAD_INPUT,
     EXIT_INTERRUPTED,
@@ -23,9 +25,11 @@ from tunix_common.errors import (
     first_cause,
     is_disk_full,
 )
+from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.rpc.server import Server
-from tunix_common.runtime.observing import observed
+from tunix_common.telemetry import duty_cycle, prometheus, recorder
 from tunix_common.telemetry.logs import configure_logs
+from tunix_common.telemetry.reporter import reporting
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
 
@@ -118,3 +122,53 @@ def _tie_to_parent() -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=wait_for_parent, daemon=True).start()
+
+
+@contextlib.asynccontextmanager
+async def observed(
+    config: RunConfig, service: str, server: Server, name: str | None = None
+) -> AsyncIterator[None]:
+    """Records and reports a service's telemetry while the block runs.
+
+    For an environment host, `name` is its environment.
+    """
+    settings, notes = config.telemetry, recorder.Recorder()
+    recorder.current.set(notes)
+    if not settings.enabled:
+        yield
+        return
+    if service == "rollout":
+        recorder.gauge("open_episodes", lambda: len(notes.episodes))
+    if service in ("trainer", "sampler"):
+        _offer_profiles(config, service, server, notes)
+        if duty_cycle.has_tpu_runtime():
+            duty_cycle.watch_duty_cycle(notes)
+    identity = telemetry_pb2.ReportRequest(
+        service=service,
+        replica=_replica_name(server.address),
+        address=server.address,
+        environment=name if service == "environment" else None,
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        if settings.metrics_port is not None:
+            offer = prometheus.offering(notes, settings.metrics_host, settings.metrics_port)
+            identity.metrics_address = stack.enter_context(offer)
+        await stack.enter_async_context(reporting(config, notes, identity))
+        yield
+
+
+def _replica_name(address: str) -> str:
+    """Replicas in containers all listen on the same address, and differ in their host's name."""
+    host, _, port = address.rpartition(":")
+    return f"{socket.gethostname()}:{port}" if host in EVERY_INTERFACE else address
+
+
+def _offer_profiles(
+    config: RunConfig, service: str, server: Server, notes: recorder.Recorder
+) -> None:
+    from tunix_common.models.profiling import Profiler
+
+    elsewhere = service == "sampler" and config.sampler.engine == "vllm"
+    refusal = "vLLM holds the chips in a process of its own. Use its profiler." if elsewhere else ""
+    register = telemetry_pb2_grpc.add_ProfileServiceServicer_to_server
+    server.add(Profiler(notes, refusal), register, telemetry_pb2.DESCRIPTOR)

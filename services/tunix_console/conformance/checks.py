@@ -15,8 +15,7 @@ from tunix_common.errors import InputError
 from tunix_common.protos.environment_pb2 import Finish, Outcome, Reset, Step, ToolCall, ToolCalls
 from tunix_common.rpc.channels import Channel
 from tunix_common.rpc.values import decode_observation
-from tunix_console.conformance.answers import Fault
-from tunix_console.conformance.probe import Probe
+from tunix_console.conformance.probe import Fault, Probe
 
 _TURNS = 4
 _AT_ONCE = 4

@@ -9,11 +9,10 @@ from tunix_common.config import RunConfig
 from tunix_common.config.deploy import Pods, Replicated
 from tunix_common.errors import InputError
 from tunix_console.deploy import objects
-from tunix_console.deploy.layout import ClusterLayout, plan_layout
+from tunix_console.deploy.layout import ClusterLayout, NodePool, plan_layout
 from tunix_console.deploy.objects import Object, job_specs, named, pod_spec, substitute, workload
 from tunix_console.deploy.run_file import deployed_run_file
 from tunix_console.deploy.sandboxes import with_sandboxes
-from tunix_console.deploy.tpus import NodePool
 
 _DRAIN_MARGIN_SECONDS = 5
 _PROBE_PORT = 7401

@@ -6,8 +6,7 @@ import sys
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.models.config import read_model_config
-from tunix_common.models.context import check_context
+from tunix_common.models.config import check_context, read_model_config
 from tunix_common.models.hub import model_folder, read_config
 from tunix_sampler.engines.base import Engine
 from tunix_sampler.engines.external.settings import precision
