@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.config.network import EVERY_INTERFACE
@@ -33,18 +32,26 @@ from tunix_common.telemetry.reporter import reporting
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
 
+Serve = Callable[[RunConfig, Server], Awaitable[None]]
+"""Runs a service on this server, and returns when the service is done."""
+
 
 def run_service(
     service: str,
+    load: Callable[[str | None], Serve],
     run_file: Path,
     overrides: Sequence[str],
     listen: str | None,
     name: str | None,
-    host_index: int,
     probes: str | None,
     tied: bool,
 ) -> NoReturn:
-    """With `tied`, the process and its children end when its standard input closes."""
+    """Runs one service in this process, and exits with its status.
+
+    `load` imports the service, and is given `name` with its default filled in. Importing can take
+    seconds, so it comes after the run file is checked and the log is set up. With `tied`, the
+    process and its children end when its standard input closes.
+    """
     if tied:
         _tie_to_parent()
     config = load_run_file(run_file, overrides)
@@ -52,15 +59,14 @@ def run_service(
     if service == "environment":
         name = _hosted_environment(config, name)
     address = listen or _own_address(config, service, name)
-    module = importlib.import_module(f"tunix_{service}.service")
-    own: dict[str, list[Any]] = {"environment": [name], "rollout": [name], "trainer": [host_index]}
+    serve = load(name)
 
     async def main() -> NoReturn:
         server = Server(config, address, probes)
         server.drain_on_sigterm()
         try:
             async with observed(config, service, server, name):
-                await module.serve(config, server, *own.get(service, []))
+                await serve(config, server)
         except Exception as error:
             _exit(_report(error))
         _exit(0)

@@ -1,11 +1,15 @@
 """tunixctl serve"""
 
 import enum
-from typing import Annotated
+import importlib
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunix_console.commands import Overrides, RunFile
+
+if TYPE_CHECKING:
+    from tunix_common.runtime.serving import Serve
 
 
 class Service(enum.StrEnum):
@@ -51,4 +55,13 @@ def serve(
     """Run one service."""
     from tunix_common.runtime.serving import run_service
 
-    run_service(service, run_file, overrides or [], listen, name, host_index, probes, tied)
+    def load(own_name: str | None) -> "Serve":
+        # Only this service is imported, since the others may need JAX.
+        module = importlib.import_module(f"tunix_{service}.service")
+        if service in (Service.environment, Service.rollout):
+            return lambda config, server: module.serve(config, server, own_name)
+        if service == Service.trainer:
+            return lambda config, server: module.serve(config, server, host_index)
+        return module.serve
+
+    run_service(service, load, run_file, overrides or [], listen, name, probes, tied)
