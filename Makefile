@@ -3,6 +3,8 @@ VENV ?= .venv
 COMPOSE ?= docker compose
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The latest release, whose contracts `make lint` holds the protos to.
+RELEASED := 79ddd602583fc6f87d745599b057872163952ed7
 
 .PHONY: compose test-monitoring test-reference test-deploy test-kubelet test-workloads
 .PHONY: quickstart test test-slow test-chaos test-chaos-long test-remote test-tpu lint protos docs bench constraints
@@ -99,7 +101,7 @@ compose:
 docs: $(VENV)/installed-lint
 	$(BIN)/python docs/generate.py
 
-lint: $(VENV)/installed-lint
+lint: $(VENV)/installed-lint breaking
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -107,6 +109,13 @@ lint: $(VENV)/installed-lint
 	$(BIN)/buf lint protos
 	$(BIN)/python protos/generate.py --check
 	$(BIN)/python docs/generate.py --check
+
+.PHONY: breaking
+breaking: $(VENV)/installed-lint
+	@git cat-file -e '$(RELEASED)^{commit}' 2>/dev/null || { echo "The protos are compared with \
+	those of the released commit $(RELEASED), which this checkout lacks. Use a full clone, or \
+	run: git fetch --unshallow" >&2; exit 1; }
+	git archive $(RELEASED):protos | $(BIN)/buf breaking protos --against '-#format=tar'
 
 protos: $(VENV)/installed-lint
 	$(BIN)/python protos/generate.py
