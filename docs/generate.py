@@ -41,6 +41,8 @@ and a path is relative to the working directory.
 
 COMMANDS = """# Commands
 
+`tunixctl --version` prints the installed version.
+
 The exit status is 0 for success, 2 for input that was refused, 130 for a run stopped with Ctrl-C, and
 1 for any other failure. `serve` adds 3 for a sampler whose engine disagrees with the trainer, and 75 for
 a trainer that was interrupted and should be started again.
