@@ -4,47 +4,25 @@ import asyncio
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 
-from tests.support.families import FAMILIES
-from tests.support.params import stack_param
+from tests.support.families import FAMILIES, SEQUENCES, TRUNK, tree_logits, write_family
 from tests.support.reference import reference_logits, reference_python, run_reference
 from tests.support.runs import make_config
 from tests.support.steps import draw_step, micro_batches, step_config
-from tests.support.tiny import write_model, write_tokenizer
+from tests.support.tiny import write_tokenizer
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors
-from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
-from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export
 from tunix_trainer.learning.learner import Learner
 
 WITH_VISION = "gemma3 with vision"
-TRUNK, *BRANCHES = np.random.default_rng(0).integers(0, 11, (4, 32), np.int32)
-# Each branch starts far along the row, and within a window of its parent.
-SEQUENCES = [TRUNK, *map(np.append, [TRUNK[:30], TRUNK[:7], TRUNK[:0]], BRANCHES)]
 
 pytestmark = pytest.mark.parametrize("name", [*FAMILIES, WITH_VISION])
-
-
-def tree_logits(folder):
-    config, tree = read_model_config(folder), build_tree(SEQUENCES)
-    tensors, decoder = StoredTensors(folder, config), Decoder(config)
-
-    @jax.jit
-    def forward(params):
-        model, positions = bind(decoder, params), tree.positions[None]
-        attend = plain_attention(tree.subtree_end[None], positions, config.attention_cap)
-        return model.logits(model(tree.values[None], positions, attend))[0]
-
-    logits = forward({name: stack_param(name, tensors, config) for name in shapes_of(decoder)})
-    return [np.asarray(logits)[path] for path in tree.paths]
 
 
 async def sample(config):
@@ -90,7 +68,7 @@ def cases(tmp_path_factory):
             run_reference(Path(__file__).with_name("write_gemma3.py"), case.model)
             write_tokenizer(case.model)
         else:
-            write_model(case.model, scale=0.2, **FAMILIES[name])
+            write_family(case.model, name)
         case.replies = asyncio.run(sample(make_config(folder, case.model)))
         case.trained = train_and_export(folder, case.model)
         replies = (reply.tokens for reply in case.replies)

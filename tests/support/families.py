@@ -1,5 +1,16 @@
 """Small configurations of each family, as keys for `write_model`, that use what is special in it."""
 
+import jax
+import numpy as np
+
+from tests.support.params import stack_param
+from tests.support.tiny import write_model
+from tunix_common.models.config import read_model_config
+from tunix_common.models.decoder import Decoder, bind, shapes_of
+from tunix_common.models.tensors import StoredTensors
+from tunix_common.prefix_tree import build_tree
+from tunix_trainer.attention.backends import plain_attention
+
 _FOUR = {"num_hidden_layers": 4, "sliding_window": 5}
 _GEMMA = _FOUR | {"head_dim": 24, "query_pre_attn_scalar": 10, "pad_token_id": None}
 _GEMMA3 = _GEMMA | {"model_type": "gemma3_text"}
@@ -41,3 +52,26 @@ FAMILIES = {
         },
     },
 }
+
+TRUNK, *BRANCHES = np.random.default_rng(0).integers(0, 11, (4, 32), np.int32)
+# Each branch starts far along the row, and within a window of its parent.
+SEQUENCES = [TRUNK, *map(np.append, [TRUNK[:30], TRUNK[:7], TRUNK[:0]], BRANCHES)]
+
+
+def write_family(folder, name):
+    return write_model(folder, scale=0.2, **FAMILIES[name])
+
+
+def tree_logits(folder):
+    """Our logits for each of SEQUENCES, computed in one row as the trainer packs them."""
+    config, tree = read_model_config(folder), build_tree(SEQUENCES)
+    tensors, decoder = StoredTensors(folder, config), Decoder(config)
+
+    @jax.jit
+    def forward(params):
+        model, positions = bind(decoder, params), tree.positions[None]
+        attend = plain_attention(tree.subtree_end[None], positions, config.attention_cap)
+        return model.logits(model(tree.values[None], positions, attend))[0]
+
+    logits = forward({name: stack_param(name, tensors, config) for name in shapes_of(decoder)})
+    return [np.asarray(logits)[path] for path in tree.paths]

@@ -1,0 +1,28 @@
+"""Each family gives the logits that transformers once gave, which needs no torch."""
+
+import numpy as np
+import pytest
+
+from tests.reference.write_logits import LOGITS, digest
+from tests.support.families import FAMILIES, tree_logits, write_family
+from tunix_common.models.config import _FAMILIES
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_in_a_tree_row(tmp_path, name):
+    model = write_family(tmp_path, name)
+    with np.load(LOGITS) as stored:
+        assert stored.get(f"{name} digest") == digest(model), (
+            "The stored logits are not for this model. See tests/reference/write_logits.py."
+        )
+        np.testing.assert_allclose(
+            np.concatenate(tree_logits(model)),
+            stored[name],
+            rtol=0,
+            atol=2e-4,
+            err_msg=f"against transformers {stored['transformers version']}",
+        )
+
+
+def test_every_supported_family_has_a_case():
+    assert {keys.get("model_type", "llama") for keys in FAMILIES.values()} == set(_FAMILIES)
