@@ -40,10 +40,10 @@ def make_config(folder, model, **changes):
 
 
 def tunixctl(*arguments, status=0, **options):
-    """Runs the command to its end, and checks its exit status."""
+    """Runs the command to its end, and checks its exit status unless `status` is None."""
     command = [*TUNIXCTL, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == status, result.stdout + result.stderr
+    assert status in (None, result.returncode), result.stdout + result.stderr
     return result
 
 
