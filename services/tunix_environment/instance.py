@@ -15,11 +15,13 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from tunix_common.agents.records import LAST_REPLY, ReplyInfo
 from tunix_common.config import EnvironmentConfig
 from tunix_common.environments import BaseTaskEnv, TaskEnvironment, ToolEnvironment
 from tunix_common.environments.styles import batched_task, tunix_action
 from tunix_common.errors import InputError
 from tunix_common.protos.environment_pb2 import (
+    Finish,
     Outcome,
     PlayRequest,
     PlayResponse,
@@ -45,7 +47,7 @@ _KINDS = {"tool": Timing.KIND_TOOL, "reward": Timing.KIND_REWARD}
 
 @dataclass(frozen=True)
 class EnvironmentClass:
-    """What the episodes of one environment are built from."""
+    """A user's environment class with its arguments, from which each episode's instance is built."""
 
     reference: str
     cls: Any
@@ -76,7 +78,7 @@ def load_class(reference: str, args: dict[str, Any], tunix_style: bool) -> Envir
 
 
 def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
-    """With no subclass to read them, a stray argument can only be a slip."""
+    """Refuses unknown arguments. A subclass might read them, but a built-in class never does."""
     known = {*inspect.signature(cls).parameters} - {"task", "kwargs"}
     if stray := sorted(args.keys() - known):
         raise InputError(f"{cls.__name__} takes {', '.join(sorted(known))}, and not `{stray[0]}`.")
@@ -91,6 +93,8 @@ def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
 
 
 class Instance:
+    """One episode's instance of the user's class. `reset` builds it."""
+
     def __init__(self, hosted: EnvironmentClass, thread: Executor | None = None) -> None:
         """Plain methods run in `thread`, if one is given."""
         self._hosted = hosted
@@ -102,13 +106,14 @@ class Instance:
         self._running: Future[Any] | None = None
         self._grace: float | None = None
         self._steps_left = 0
+        self._reply: ReplyInfo | None = None
 
     async def answer(self, request: PlayRequest) -> PlayResponse:
         if request.HasField("reset"):
             return PlayResponse(outcome=await self.reset(request.reset))
         if request.HasField("step"):
             return PlayResponse(outcome=await self.step(request.step))
-        return PlayResponse(result=await self.finish())
+        return PlayResponse(result=await self.finish(request.finish.reason))
 
     async def reset(self, reset: Reset) -> Outcome:
         self._scope = calls.Scope(asyncio.get_running_loop())
@@ -124,6 +129,8 @@ class Instance:
         start, action = time.monotonic(), decode_action(step)
         if self._hosted.tunix_style:
             action = tunix_action(action)
+        if step.HasField("reply"):
+            self._reply = ReplyInfo(step.reply.tokens, step.reply.cut_off)
         self._scope.timings.clear()
         returned = await self._call(functools.partial(self._env.step, action))
         outcomes.check_step(returned)
@@ -143,7 +150,8 @@ class Instance:
         )
         return outcome
 
-    async def finish(self) -> Result:
+    async def finish(self, reason: "Finish.Reason") -> Result:
+        """The final reward is asked for whatever the reason, so work cut short is graded too."""
         if (grade := getattr(self._env, "final_reward_fn", None)) is None:
             return Result()
         reward, parts = outcomes.read_reward(await self._call(grade))
@@ -181,7 +189,7 @@ class Instance:
                 env.reward_fn = _TimedReward(env.reward_fn)
 
     async def _encode(self, encode: Callable[[Any], Outcome], returned: Any) -> Outcome:
-        """Text is quick. A large array takes seconds, which the loop cannot spare."""
+        """Encodes text at once, and anything else in a thread: a large array takes seconds."""
         match returned:
             case (str() | None, *_, dict(info)) if not info:
                 return encode(returned)
@@ -197,11 +205,13 @@ class Instance:
 
     @contextlib.contextmanager
     def _in_scope(self) -> Iterator[None]:
-        token = calls.SCOPE.set(self._scope)
+        """Lets the user's code in the block find its episode's scope and last reply."""
+        scope, reply = calls.SCOPE.set(self._scope), LAST_REPLY.set(self._reply)
         try:
             yield
         finally:
-            calls.SCOPE.reset(token)
+            calls.SCOPE.reset(scope)
+            LAST_REPLY.reset(reply)
 
 
 class _TimedReward:
@@ -231,13 +241,15 @@ def _is_async(cls: Any) -> bool:
 
 
 def _fresh(code: Any) -> Any:
+    """A list or dict of tools is copied, so that no episode can change another's."""
     return code.copy() if isinstance(code, list | dict) else code
 
 
 async def _ends(running: Future[Any], seconds: float | None) -> bool:
+    """Waits at most this long for a call, and returns whether it has ended."""
     if not running.done():
         waiting = asyncio.wrap_future(running)
         await asyncio.wait([waiting], timeout=seconds)
         if not waiting.cancel() and not waiting.cancelled():
-            waiting.exception()  # Nobody is left to be told of it.
+            waiting.exception()  # Fetched, or asyncio would log it as never retrieved.
     return running.done()

@@ -14,7 +14,7 @@ class Described(Exception):
 
 
 def describe(error: Exception) -> str:
-    """Short, because it travels in a gRPC header, escaped."""
+    """The error as text for the client. It is kept short, because it travels in a gRPC header."""
     text = str(error) if isinstance(error, Described) else f"{type(error).__name__}: {error}"
     if "signal only works in main thread" in text:
         text += ". Give the environment `isolation: process`."

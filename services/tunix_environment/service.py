@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 class Host(environment_pb2_grpc.EnvironmentServiceServicer):
+    """Serves the environment contract for one class, with an instance of it for each stream."""
+
     def __init__(self, config: EnvironmentConfig, draining: asyncio.Event) -> None:
         self._hosted = load_environment(config)
         self._capacity = config.capacity

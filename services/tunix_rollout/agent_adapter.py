@@ -1,4 +1,4 @@
-"""An agent's side of one episode: what the model is shown, and what its replies become."""
+"""Loads a user's agent class, and translates between it and the environment contract."""
 
 import copy
 import inspect
@@ -6,19 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tunix_common.agents import ModelAgent
+from tunix_common.agents.records import LAST_REPLY, ReplyInfo
 from tunix_common.config import EnvironmentConfig
 from tunix_common.environments.styles import batched_observation, batched_task
 from tunix_common.errors import InputError
 from tunix_common.protos.environment_pb2 import Outcome, Step
 from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_observation, encode_action
-from tunix_common.user_code.conversion import to_json, to_text
+from tunix_common.user_code.conversion import to_text
 from tunix_common.user_code.loading import load_arguments, load_object
+from tunix_rollout.tokens.reply_tree import Message
 
-Message = dict[str, Any]
-
-# A message that is longer than any context is stored only in part.
-_STORED_CHARACTERS = 1_000_000
 _TOOL_ENVIRONMENT = "tunix_common.environments:ToolEnvironment"
 
 
@@ -50,12 +48,13 @@ def _has_tools(config: EnvironmentConfig) -> bool:
     return bool(config.args.get("tools") or config.args.get("tool_map"))
 
 
-def turn_limit(max_turns: int, first: Outcome) -> int:
-    """The run's limit, or the one in the environment's first answer if that is lower."""
-    return min(max_turns, first.max_steps) if first.max_steps > 0 else max_turns
-
-
 class AgentAdapter:
+    """One episode's instance of the user's agent.
+
+    It takes the environment's outcomes and the model's replies, and gives the messages to show the
+    model and the steps to send the environment.
+    """
+
     def __init__(
         self,
         config: EnvironmentConfig,
@@ -67,6 +66,9 @@ class AgentAdapter:
         """`takes_tools` is whether the chat template has a place for tool schemas."""
         self._task = parse_json(task_json)
         self._tunix_style = config.task_style == "tunix"
+        self.counts: dict[str, int] = {}
+        """How often the agent has met each event that it counts, such as a malformed call."""
+        LAST_REPLY.set(None)  # An earlier attempt at the episode ran in this context too.
         self._agent = agent = make_agent()
         agent.reset()
         agent.trajectory.task = batched_task(self._task) if self._tunix_style else self._task
@@ -80,14 +82,10 @@ class AgentAdapter:
                 self.tools = agent.tool_schemas
             elif agent.tool_schemas:
                 self._tools_text = agent.describe_tools(agent.tool_schemas)
-        self._update(first, 0.0, last=False)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        counts = getattr(self._agent.trajectory, "counts", {})
-        return {to_text(name): int(count) for name, count in counts.items()}
+        self._update(first, 0.0, done=first.terminated or first.truncated)
 
     def messages(self) -> list[Message]:
+        """What the model is shown next. The content of each is text."""
         messages = [
             message if type(message.get("content")) is str else _with_text(message)
             for message in self._agent.chat_completions
@@ -99,26 +97,24 @@ class AgentAdapter:
             return [messages[0] | {"content": content}, *messages[1:]]
         return [{"role": "system", "content": self._tools_text}, *messages]
 
-    def messages_json(self) -> str:
-        """The messages for the run's record. An agent that has spoilt them leaves none."""
-        try:
-            return to_json([_shortened(message) for message in self.messages()])
-        except Exception:
-            return "[]"
+    def act(self, text: str, reply: ReplyInfo) -> Step:
+        """Gives the agent the model's reply, and returns its action for the environment."""
+        LAST_REPLY.set(reply)
+        step = encode_action(self._agent.update_from_model(text).action)
+        step.reply.tokens, step.reply.cut_off = reply.tokens, reply.cut_off
+        counts = getattr(self._agent.trajectory, "counts", {})
+        self.counts = {to_text(name): int(count) for name, count in counts.items()}
+        return step
 
-    def act(self, reply: str) -> Step:
-        return encode_action(self._agent.update_from_model(reply).action)
-
-    def observe(self, outcome: Outcome, last: bool) -> None:
-        """`last` is whether the turn limit has been reached."""
-        self._update(outcome, outcome.reward, last)
+    def observe(self, outcome: Outcome, done: bool) -> None:
+        """Gives the agent the environment's answer to its action."""
+        self._update(outcome, outcome.reward, done)
         self._agent.trajectory.reward += outcome.reward
 
-    def _update(self, outcome: Outcome, reward: float, last: bool) -> None:
+    def _update(self, outcome: Outcome, reward: float, done: bool) -> None:
         observation = decode_observation(outcome)
         if self._tunix_style:
             observation = batched_observation(observation, self._task)
-        done = outcome.terminated or outcome.truncated or last
         self._agent.update_from_env(
             observation, reward, done, parse_json(outcome.info_json or "{}")
         )
@@ -129,9 +125,3 @@ def _with_text(message: Message) -> Message:
     if getattr(content, "shape", None) == (1,):
         content = content.item()
     return message | {"content": to_text(content)}
-
-
-def _shortened(message: Message) -> Message:
-    if (extra := len(message["content"]) - _STORED_CHARACTERS) <= 0:
-        return message
-    return message | {"content": f"{message['content'][:-extra]}[{extra:,} more characters]"}

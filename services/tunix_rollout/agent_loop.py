@@ -1,41 +1,114 @@
-"""The agent loop: plays one episode, from the task to the reward.
+"""Plays one episode, from the task to the reward.
 
-Whatever goes wrong in it ends this episode alone, with the status `error` or `timeout`.
+`AgentLoop` holds the turns. `run_episode` connects one to an environment and a sampler, and tries
+again after a failure. Whatever goes wrong ends this episode alone, as an `error` or a `timeout`.
 """
 
-import asyncio
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 import numpy as np
 
+from tunix_common.agents.records import ReplyInfo
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.episodes import GRADED
 from tunix_common.protos.broker_pb2 import Lease
-from tunix_common.protos.environment_pb2 import Finish, Outcome, Reset, Result
+from tunix_common.protos.environment_pb2 import Finish, Outcome, Reset, Result, Step
 from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 from tunix_common.rpc.pool import Pool
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.agent_adapter import AgentAdapter, turn_limit
+from tunix_common.user_code.conversion import to_json
+from tunix_rollout.agent_adapter import AgentAdapter
 from tunix_rollout.clients.environment import EnvironmentClient
 from tunix_rollout.clients.sampler import SamplerClient, Samplers
 from tunix_rollout.tokens.chat import Chat
-from tunix_rollout.tokens.reply_tree import Transcript
+from tunix_rollout.tokens.reply_tree import GrowingSegment, Message, NoRoom, ReplyTree
 
 _STATUS = {
     Finish.REASON_COMPLETED: Episode.STATUS_COMPLETED,
     Finish.REASON_MAX_TURNS: Episode.STATUS_MAX_TURNS,
     Finish.REASON_TRUNCATED: Episode.STATUS_TRUNCATED,
 }
-# Longer text than this is tokenized in a thread, so that other episodes advance meanwhile.
-_INLINE_CHARACTERS = 4000
+# A message that is longer than any context is stored only in part.
+_STORED_CHARACTERS = 1_000_000
 
 _log = logging.getLogger(__name__)
+
+
+class Environment(Protocol):
+    """An environment that has been reset, wherever it runs."""
+
+    async def step(self, step: Step) -> Outcome: ...
+
+    async def finish(self, reason: "Finish.Reason") -> Result: ...
+
+
+class AgentLoop:
+    """The turns of one episode. Call `take_turn` until `ending` is set, and then `finish`.
+
+    A rollout worker does so with a sampler behind the tree, and `tunixctl play` with a person.
+    """
+
+    def __init__(
+        self,
+        agent: AgentAdapter,
+        environment: Environment,
+        tree: ReplyTree,
+        first: Outcome,
+        max_turns: int,
+    ) -> None:
+        """`first` is the environment's answer to Reset, which may lower `max_turns`."""
+        self._agent = agent
+        self._environment = environment
+        self._tree = tree
+        self._max_turns = min(max_turns, first.max_steps) if first.max_steps > 0 else max_turns
+        self.turns = 0
+        self.reward = 0.0
+        self.reward_parts: dict[str, float] = defaultdict(float)
+        self.ending = self._ending_after(first)
+        """Why the episode is over, or None while it goes on."""
+
+    async def take_turn(self) -> Outcome:
+        """The model replies, the agent makes an action of that, and the environment answers.
+
+        Raises NoRoom, before any of it, if the conversation has outgrown its token limit.
+        """
+        reply = await self._tree.sample(self._agent.messages(), self._agent.tools)
+        step = self._agent.act(reply.text, ReplyInfo(reply.end - reply.start, reply.cut_off))
+        outcome = await self._environment.step(step)
+        self.turns += 1
+        self._add_reward(outcome)
+        self.ending = self._ending_after(outcome)
+        self._agent.observe(outcome, done=self.ending is not None)
+        return outcome
+
+    async def finish(self) -> Result:
+        """Asks for the final reward. An episode that is not over yet counts as truncated."""
+        self.ending = self.ending or Finish.REASON_TRUNCATED
+        result = await self._environment.finish(self.ending)
+        self._add_reward(result)
+        return result
+
+    def _ending_after(self, outcome: Outcome) -> "Finish.Reason | None":
+        if outcome.terminated:
+            return Finish.REASON_COMPLETED
+        if outcome.truncated:
+            return Finish.REASON_TRUNCATED
+        return Finish.REASON_MAX_TURNS if self.turns == self._max_turns else None
+
+    def _add_reward(self, answer: Outcome | Result) -> None:
+        """Each reward also counts with the latest reply, so the replies' add up to the episode's."""
+        self.reward += answer.reward
+        if self._tree.replies:
+            self._tree.replies[-1].reward += answer.reward
+        for name, part in answer.reward_parts.items():
+            self.reward_parts[name] += part
 
 
 class PromptTooLong(Exception):
@@ -44,7 +117,7 @@ class PromptTooLong(Exception):
 
 @dataclass(frozen=True)
 class EpisodeSetup:
-    """What the episodes of one environment share."""
+    """What all of a worker's episodes in one environment share."""
 
     config: RunConfig
     environment: EnvironmentConfig
@@ -65,34 +138,20 @@ async def run_episode(setup: EpisodeSetup, lease: Lease, index: int, timeline: T
     return _within_limits(episode)
 
 
-def _within_limits(episode: Episode) -> Episode:
-    """An episode that the broker could not take becomes an error, and is not played again."""
-    try:
-        check_size("the episode", episode.ByteSize(), MAX_EPISODE_BYTES)
-    except OverLimit as error:
-        return Episode(
-            group=episode.group,
-            index=episode.index,
-            status=Episode.STATUS_ERROR,
-            error=f"it cannot be stored: {error}",
-            messages_json="[]",
-            turns=episode.turns,
-            attempts=episode.attempts,
-        )
-    return episode
-
-
 class _Attempt:
+    """One try at an episode, with streams of its own to an environment and a sampler."""
+
     def __init__(
         self, setup: EpisodeSetup, lease: Lease, index: int, attempts: int, timeline: Timeline
     ) -> None:
         config = setup.config
         self._setup = setup
         self._lease = lease
-        self._limits = config.rollout_of(setup.environment)
-        self._episode = Episode(group=lease.hold.group, index=index, attempts=attempts)
-        self._transcript = Transcript(setup.chat, self._limits.max_episode_tokens)
-        self._environment = EnvironmentClient(setup.hosts, timeline, self._limits.episode_timeout)
+        self._limits = limits = config.rollout_of(setup.environment)
+        self._episode = Episode(
+            group=lease.hold.group, index=index, attempts=attempts, messages_json="[]"
+        )
+        self._environment = EnvironmentClient(setup.hosts, timeline, limits.episode_timeout)
         temperature = config.eval.temperature if lease.evaluation else None
         self._sampler = SamplerClient(
             setup.samplers,
@@ -102,20 +161,13 @@ class _Attempt:
             temperature=config.rollout.temperature if temperature is None else temperature,
             seeds=np.random.default_rng([config.seed, lease.seed, index, attempts]),
         )
-        self._dialogue: AgentAdapter | None = None
-        self._reward = 0.0
-        self._parts: dict[str, float] = defaultdict(float)
         self.is_hopeless = False
         """Whether another attempt, which has the same task and seed, would fail as this one did."""
 
     async def run(self) -> Episode:
         episode = self._episode
         try:
-            reason = await self._play()
-            await self._sampler.close()
-            self._earn(await self._environment.finish(reason))
-            episode.status, episode.reward = _STATUS[reason], self._reward
-            episode.reward_parts.update(self._parts)
+            await self._play()
         except TimeoutError:
             episode.status = Episode.STATUS_TIMEOUT
             episode.error = f"not over after episode_timeout ({self._limits.episode_timeout:g} s)"
@@ -132,79 +184,90 @@ class _Attempt:
         finally:
             await self._sampler.close()
             await self._environment.close()
-        episode.segments.extend(segment.to_segment() for segment in self._transcript.segments)
-        episode.messages_json = self._dialogue.messages_json() if self._dialogue else "[]"
         return episode
 
-    async def _play(self) -> "Finish.Reason":
-        dialogue, outcome = await self._begin()
-        max_turns = turn_limit(self._limits.max_turns, outcome)
-        while not (outcome.terminated or outcome.truncated):
-            if self._episode.turns == max_turns:
-                return Finish.REASON_MAX_TURNS
-            if not await self._show_messages(dialogue):
-                return Finish.REASON_TRUNCATED
-            step = dialogue.act(await self._sample_reply())
-            self._episode.counts.update(dialogue.counts)
-            outcome = await self._environment.step(step)
-            self._episode.turns += 1
-            self._earn(outcome)
-            dialogue.observe(outcome, last=self._episode.turns == max_turns)
-        return Finish.REASON_COMPLETED if outcome.terminated else Finish.REASON_TRUNCATED
-
-    async def _begin(self) -> tuple[AgentAdapter, Outcome]:
-        setup, lease = self._setup, self._lease
-        outcome = await self._environment.reset(
+    async def _play(self) -> None:
+        setup, lease, limits, episode = self._setup, self._lease, self._limits, self._episode
+        first = await self._environment.reset(
             Reset(
                 environment=lease.environment,
                 task_json=lease.task_json,
                 group_id=lease.hold.group,
-                pair_index=self._episode.index,
+                pair_index=episode.index,
                 seed=lease.seed,
             )
         )
-        self._dialogue = AgentAdapter(
-            setup.environment, setup.make_agent, lease.task_json, outcome, setup.chat.takes_tools
+        agent = AgentAdapter(
+            setup.environment, setup.make_agent, lease.task_json, first, setup.chat.takes_tools
         )
-        return self._dialogue, outcome
+        tree = ReplyTree(
+            setup.chat,
+            self._generate,
+            max_tokens=limits.max_episode_tokens,
+            max_reply_tokens=limits.max_turn_tokens,
+        )
+        loop = AgentLoop(agent, self._environment, tree, first, limits.max_turns)
+        try:
+            await self._take_turns(loop)
+            await self._sampler.close()  # Grading may take long, and needs no sampler.
+            await loop.finish()
+        finally:
+            episode.turns = loop.turns
+            _record(episode, agent, tree)
+        assert loop.ending is not None
+        episode.status, episode.reward = _STATUS[loop.ending], loop.reward
+        episode.reward_parts.update(loop.reward_parts)
 
-    def _earn(self, answer: Outcome | Result) -> None:
-        self._reward += answer.reward
-        for name, part in answer.reward_parts.items():
-            self._parts[name] += part
+    async def _take_turns(self, loop: AgentLoop) -> None:
+        try:
+            while loop.ending is None:
+                await loop.take_turn()
+        except NoRoom as size:
+            if loop.turns == 0:
+                raise PromptTooLong(
+                    f"the first prompt has {size}, and rollout.max_episode_tokens is "
+                    f"{self._limits.max_episode_tokens}"
+                ) from None
 
-    async def _show_messages(self, dialogue: AgentAdapter) -> bool:
-        """Extends the transcript to the next reply. Returns False if there is no room for one."""
-        messages = dialogue.messages()
-        sizes = [len(message["content"]) for message in messages]
-        # Tokenizing takes a hundred times the text's memory, so what cannot fit is not tried.
-        if sum(sizes) > self._limits.max_episode_tokens * self._setup.chat.longest_token:
-            return self._no_room(f"{sum(sizes):,} characters")
-        if sum(sizes[-8:] if self._episode.turns else sizes) > _INLINE_CHARACTERS:
-            tokens, continues = await asyncio.to_thread(
-                self._transcript.new_tokens, messages, dialogue.tools
-            )
-        else:
-            tokens, continues = self._transcript.new_tokens(messages, dialogue.tools)
-        fits = self._transcript.add_prompt(messages, tokens, continues)
-        return fits or self._no_room(f"{len(tokens)} tokens")
-
-    def _no_room(self, size: str) -> bool:
-        if self._episode.turns == 0:
-            raise PromptTooLong(
-                f"the first prompt has {size}, and rollout.max_episode_tokens is "
-                f"{self._limits.max_episode_tokens}"
-            )
-        return False
-
-    async def _sample_reply(self) -> str:
-        segment = self._transcript.segments[-1]
-        start = len(segment)
-        max_tokens = min(self._limits.max_turn_tokens, self._transcript.room)
+    async def _generate(self, segment: GrowingSegment, max_tokens: int) -> None:
+        """Generating counts toward `episode_timeout`, as the environment's work does."""
         self._environment.seconds_left -= await self._sampler.generate(segment, max_tokens)
         if self._environment.seconds_left <= 0:
             raise TimeoutError
-        return self._transcript.read_reply(start)
+
+
+def _record(episode: Episode, agent: AgentAdapter, tree: ReplyTree) -> None:
+    """Writes down what was played, whether or not it was played to the end."""
+    tree.write_replies(episode)
+    episode.counts.update(agent.counts)
+    # The messages are the agent's own objects. If it has spoilt them, the episode goes without.
+    with contextlib.suppress(Exception):
+        messages = agent.messages()
+        episode.messages_json = to_json([_shortened(message) for message in messages])
+        tree.write_rewritten_prompts(episode, messages)
+
+
+def _shortened(message: Message) -> Message:
+    if (extra := len(message["content"]) - _STORED_CHARACTERS) <= 0:
+        return message
+    return message | {"content": f"{message['content'][:-extra]}[{extra:,} more characters]"}
+
+
+def _within_limits(episode: Episode) -> Episode:
+    """An episode that the broker could not take becomes an error, and is not played again."""
+    try:
+        check_size("the episode", episode.ByteSize(), MAX_EPISODE_BYTES)
+    except OverLimit as error:
+        return Episode(
+            group=episode.group,
+            index=episode.index,
+            status=Episode.STATUS_ERROR,
+            error=f"it cannot be stored: {error}",
+            messages_json="[]",
+            turns=episode.turns,
+            attempts=episode.attempts,
+        )
+    return episode
 
 
 def _describe(error: Exception) -> str:

@@ -34,6 +34,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Held:
+    """A lease that this worker holds."""
+
     number: int
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     """By index, the episodes that have no receipt yet."""
@@ -41,6 +43,8 @@ class _Held:
 
 
 class RolloutWorker:
+    """Keeps one stream to the broker: it takes leases, plays their episodes and submits them."""
+
     def __init__(
         self,
         name: str,
@@ -106,7 +110,7 @@ class RolloutWorker:
 
     async def _report_status(self) -> None:
         while True:
-            # By the clock, not by a count of sleeps, each of which a busy loop makes longer.
+            # A busy event loop makes each sleep longer, so the clock decides when to report.
             due = time.monotonic() + _STATUS_SECONDS
             while time.monotonic() < due:
                 await asyncio.sleep(_STATUS_SECONDS / 5)

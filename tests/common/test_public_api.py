@@ -7,7 +7,7 @@ import pytest
 from tunix_common import agents, environments, tools, workloads
 
 EXPORTS = {
-    agents: "Action ConversationAgentBase ModelAgent Step ToolAgent Trajectory",
+    agents: "Action ConversationAgentBase ModelAgent Step ToolAgent Trajectory last_reply",
     environments: "BaseTaskEnv EnvStepResult TaskEnvironment ToolEnvironment",
     tools: "BaseTool ToolOutput",
     workloads: "BrowserEnvironment CodeEnvironment GymEnvironment MathEnvironment McpEnvironment "
@@ -29,6 +29,7 @@ ConversationAgentBase._observation_to_messages(self, observation, reward, done, 
 ModelAgent(system_prompt='', *, examples=())
 ToolAgent(system_prompt='', tool_parser_name='qwen', tool_map=None, *, examples=())
 ToolAgent.describe_tools(self, schemas)
+last_reply()
 EnvStepResult(observation, reward, done, info=<factory>)
 BaseTaskEnv(task=None, *, reward_fn=None, max_steps=1, **kwargs)
 BaseTaskEnv.from_dict(env_args)

@@ -20,10 +20,9 @@ from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
 from tunix_common.rpc.auth.secrets import own_credentials
 from tunix_common.rpc.channels import connect
 from tunix_environment.instance import Instance
-from tunix_rollout import agent_loop as episode
+from tunix_rollout import agent_loop
 from tunix_rollout.service import _hosts
 from tunix_rollout.tokens.chat import Chat
-from tunix_rollout.tokens.reply_tree import Transcript
 
 
 def nested(levels):
@@ -54,7 +53,7 @@ class Hoarder(ModelAgent):
 
 
 async def test_episode_too_large_to_submit_is_one_clear_error(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(episode, "MAX_EPISODE_BYTES", 5000)
+    monkeypatch.setattr(agent_loop, "MAX_EPISODE_BYTES", 5000)
     monkeypatch.setattr(Obliging, "resets", 0)
     config = config_for(tmp_path, Obliging, {"retries": 2})
     played = await play_episode(config, tiny_model, ["a"], {"length": 1000})
@@ -90,20 +89,20 @@ async def test_deep_json_from_a_server_fails_its_episode(tmp_path, tiny_model, m
 
 
 async def test_blocked_step_and_long_prompt_hold_up_nobody(tmp_path, tiny_model, monkeypatch):
-    tokenizing, new_tokens = threading.Event(), Transcript.new_tokens
+    tokenizing, prompt = threading.Event(), Chat.prompt
 
-    def slow_if_long(transcript, messages, tools):
+    def slow_if_long(chat, messages, tools):
         if len(messages[-1]["content"]) > 5000:
             tokenizing.set()
             Obliging.released.wait()
-        return new_tokens(transcript, messages, tools)
+        return prompt(chat, messages, tools)
 
     async def turn(channel, task):
         stream = play(channel)
         await stream.ask(PlayRequest(reset={"task_json": json.dumps(task)}))
         return (await stream.ask(PlayRequest(step={"text": "a"}))).outcome.reward
 
-    monkeypatch.setattr(Transcript, "new_tokens", slow_if_long)
+    monkeypatch.setattr(Chat, "prompt", slow_if_long)
     config = config_for(tmp_path, Obliging)
     async with hosting(config) as (_, address), connect(config, address) as channel:
         blocked = asyncio.create_task(turn(channel, {"block": True}))
@@ -123,19 +122,17 @@ async def test_blocked_step_and_long_prompt_hold_up_nobody(tmp_path, tiny_model,
 
 
 def test_other_threads_run_while_a_long_prompt_is_tokenized(tiny_model):
-    transcript = Transcript(Chat(tiny_model, {}), 10**7)
+    chat = Chat(tiny_model, {})
     # By the process's CPU time, which other programs on the machine do not move.
     seen = [time.process_time()]
     with ThreadPoolExecutor(1) as thread:
-        work = thread.submit(
-            transcript.new_tokens, [{"role": "user", "content": "ab c" * 150_000}], []
-        )
+        work = thread.submit(chat.prompt, [{"role": "user", "content": "ab c" * 150_000}], [])
         while True:
             seen.append(time.process_time())
             if work.done():
                 break
             time.sleep(0.001)
-    assert len(work.result()[0]) > 400_000
+    assert len(work.result()) > 400_000
     longest_stall = max(later - earlier for earlier, later in itertools.pairwise(seen))
     assert longest_stall < (seen[-1] - seen[0]) / 2
 

@@ -65,7 +65,7 @@ class _Script(sampler_pb2_grpc.SamplerServiceServicer):
         replies = iter(self._replies)
         async for request in requests:
             self.seeds.append(request.seed)
-            tokens = next(replies)
+            tokens = next(replies)[: request.max_tokens]
             yield GenerateResponse(
                 tokens=pack_ints(tokens),
                 logprobs=pack_floats([-1] * len(tokens)),

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&tunix/environment/v1/environment.proto\x12\x14tunix.environment.v1\"\xa2\x01\n\x0bPlayRequest\x12,\n\x05reset\x18\x01 \x01(\x0b\x32\x1b.tunix.environment.v1.ResetH\x00\x12*\n\x04step\x18\x02 \x01(\x0b\x32\x1a.tunix.environment.v1.StepH\x00\x12.\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x1c.tunix.environment.v1.FinishH\x00\x42\t\n\x07request\"\xa8\x01\n\x0cPlayResponse\x12\x30\n\x07outcome\x18\x01 \x01(\x0b\x32\x1d.tunix.environment.v1.OutcomeH\x00\x12.\n\x06result\x18\x02 \x01(\x0b\x32\x1c.tunix.environment.v1.ResultH\x00\x12*\n\x04\x62usy\x18\x03 \x01(\x0b\x32\x1a.tunix.environment.v1.BusyH\x00\x42\n\n\x08response\"c\n\x05Reset\x12\x13\n\x0b\x65nvironment\x18\x01 \x01(\t\x12\x11\n\ttask_json\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\x03\x12\x12\n\npair_index\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\"g\n\x04Step\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x35\n\ntool_calls\x18\x02 \x01(\x0b\x32\x1f.tunix.environment.v1.ToolCallsH\x00\x12\x0e\n\x04json\x18\x03 \x01(\tH\x00\x42\x08\n\x06\x61\x63tion\":\n\tToolCalls\x12-\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1e.tunix.environment.v1.ToolCall\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xd9\x02\n\x07Outcome\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04json\x18\x02 \x01(\tH\x00\x12\x0e\n\x06reward\x18\x03 \x01(\x01\x12\x12\n\nterminated\x18\x04 \x01(\x08\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x11\n\tinfo_json\x18\x06 \x01(\t\x12\x44\n\x0creward_parts\x18\x07 \x03(\x0b\x32..tunix.environment.v1.Outcome.RewardPartsEntry\x12\x19\n\x11tool_schemas_json\x18\x08 \x03(\t\x12\x11\n\tmax_steps\x18\t \x01(\x05\x12-\n\x07timings\x18\n \x03(\x0b\x32\x1c.tunix.environment.v1.Timing\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0bobservation\"\xa1\x01\n\x06\x46inish\x12\x33\n\x06reason\x18\x01 \x01(\x0e\x32#.tunix.environment.v1.Finish.Reason\"b\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10REASON_COMPLETED\x10\x01\x12\x14\n\x10REASON_MAX_TURNS\x10\x02\x12\x14\n\x10REASON_TRUNCATED\x10\x03\"\x91\x01\n\x06Result\x12\x0e\n\x06reward\x18\x01 \x01(\x01\x12\x43\n\x0creward_parts\x18\x02 \x03(\x0b\x32-.tunix.environment.v1.Result.RewardPartsEntry\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x06\n\x04\x42usy\"\xa5\x01\n\x06Timing\x12/\n\x04kind\x18\x01 \x01(\x0e\x32!.tunix.environment.v1.Timing.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"<\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_REWARD\x10\x02\x32g\n\x12\x45nvironmentService\x12Q\n\x04Play\x12!.tunix.environment.v1.PlayRequest\x1a\".tunix.environment.v1.PlayResponse(\x01\x30\x01\x42N\n\x14tunix.environment.v1B\x10\x45nvironmentProtoP\x01Z\"tunix/environment/v1;environmentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&tunix/environment/v1/environment.proto\x12\x14tunix.environment.v1\"\xa2\x01\n\x0bPlayRequest\x12,\n\x05reset\x18\x01 \x01(\x0b\x32\x1b.tunix.environment.v1.ResetH\x00\x12*\n\x04step\x18\x02 \x01(\x0b\x32\x1a.tunix.environment.v1.StepH\x00\x12.\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x1c.tunix.environment.v1.FinishH\x00\x42\t\n\x07request\"\xa8\x01\n\x0cPlayResponse\x12\x30\n\x07outcome\x18\x01 \x01(\x0b\x32\x1d.tunix.environment.v1.OutcomeH\x00\x12.\n\x06result\x18\x02 \x01(\x0b\x32\x1c.tunix.environment.v1.ResultH\x00\x12*\n\x04\x62usy\x18\x03 \x01(\x0b\x32\x1a.tunix.environment.v1.BusyH\x00\x42\n\n\x08response\"c\n\x05Reset\x12\x13\n\x0b\x65nvironment\x18\x01 \x01(\t\x12\x11\n\ttask_json\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\x03\x12\x12\n\npair_index\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\"\x97\x01\n\x04Step\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x35\n\ntool_calls\x18\x02 \x01(\x0b\x32\x1f.tunix.environment.v1.ToolCallsH\x00\x12\x0e\n\x04json\x18\x03 \x01(\tH\x00\x12.\n\x05reply\x18\x04 \x01(\x0b\x32\x1f.tunix.environment.v1.ReplyInfoB\x08\n\x06\x61\x63tion\",\n\tReplyInfo\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0f\n\x07\x63ut_off\x18\x02 \x01(\x08\":\n\tToolCalls\x12-\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1e.tunix.environment.v1.ToolCall\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xd9\x02\n\x07Outcome\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04json\x18\x02 \x01(\tH\x00\x12\x0e\n\x06reward\x18\x03 \x01(\x01\x12\x12\n\nterminated\x18\x04 \x01(\x08\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x11\n\tinfo_json\x18\x06 \x01(\t\x12\x44\n\x0creward_parts\x18\x07 \x03(\x0b\x32..tunix.environment.v1.Outcome.RewardPartsEntry\x12\x19\n\x11tool_schemas_json\x18\x08 \x03(\t\x12\x11\n\tmax_steps\x18\t \x01(\x05\x12-\n\x07timings\x18\n \x03(\x0b\x32\x1c.tunix.environment.v1.Timing\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0bobservation\"\xa1\x01\n\x06\x46inish\x12\x33\n\x06reason\x18\x01 \x01(\x0e\x32#.tunix.environment.v1.Finish.Reason\"b\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10REASON_COMPLETED\x10\x01\x12\x14\n\x10REASON_MAX_TURNS\x10\x02\x12\x14\n\x10REASON_TRUNCATED\x10\x03\"\x91\x01\n\x06Result\x12\x0e\n\x06reward\x18\x01 \x01(\x01\x12\x43\n\x0creward_parts\x18\x02 \x03(\x0b\x32-.tunix.environment.v1.Result.RewardPartsEntry\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x06\n\x04\x42usy\"\xa5\x01\n\x06Timing\x12/\n\x04kind\x18\x01 \x01(\x0e\x32!.tunix.environment.v1.Timing.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"<\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_REWARD\x10\x02\x32g\n\x12\x45nvironmentService\x12Q\n\x04Play\x12!.tunix.environment.v1.PlayRequest\x1a\".tunix.environment.v1.PlayResponse(\x01\x30\x01\x42N\n\x14tunix.environment.v1B\x10\x45nvironmentProtoP\x01Z\"tunix/environment/v1;environmentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,30 +32,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLAYRESPONSE']._serialized_end=398
   _globals['_RESET']._serialized_start=400
   _globals['_RESET']._serialized_end=499
-  _globals['_STEP']._serialized_start=501
-  _globals['_STEP']._serialized_end=604
-  _globals['_TOOLCALLS']._serialized_start=606
-  _globals['_TOOLCALLS']._serialized_end=664
-  _globals['_TOOLCALL']._serialized_start=666
-  _globals['_TOOLCALL']._serialized_end=726
-  _globals['_OUTCOME']._serialized_start=729
-  _globals['_OUTCOME']._serialized_end=1074
-  _globals['_OUTCOME_REWARDPARTSENTRY']._serialized_start=1009
-  _globals['_OUTCOME_REWARDPARTSENTRY']._serialized_end=1059
-  _globals['_FINISH']._serialized_start=1077
-  _globals['_FINISH']._serialized_end=1238
-  _globals['_FINISH_REASON']._serialized_start=1140
-  _globals['_FINISH_REASON']._serialized_end=1238
-  _globals['_RESULT']._serialized_start=1241
-  _globals['_RESULT']._serialized_end=1386
-  _globals['_RESULT_REWARDPARTSENTRY']._serialized_start=1009
-  _globals['_RESULT_REWARDPARTSENTRY']._serialized_end=1059
-  _globals['_BUSY']._serialized_start=1388
-  _globals['_BUSY']._serialized_end=1394
-  _globals['_TIMING']._serialized_start=1397
-  _globals['_TIMING']._serialized_end=1562
-  _globals['_TIMING_KIND']._serialized_start=1502
-  _globals['_TIMING_KIND']._serialized_end=1562
-  _globals['_ENVIRONMENTSERVICE']._serialized_start=1564
-  _globals['_ENVIRONMENTSERVICE']._serialized_end=1667
+  _globals['_STEP']._serialized_start=502
+  _globals['_STEP']._serialized_end=653
+  _globals['_REPLYINFO']._serialized_start=655
+  _globals['_REPLYINFO']._serialized_end=699
+  _globals['_TOOLCALLS']._serialized_start=701
+  _globals['_TOOLCALLS']._serialized_end=759
+  _globals['_TOOLCALL']._serialized_start=761
+  _globals['_TOOLCALL']._serialized_end=821
+  _globals['_OUTCOME']._serialized_start=824
+  _globals['_OUTCOME']._serialized_end=1169
+  _globals['_OUTCOME_REWARDPARTSENTRY']._serialized_start=1104
+  _globals['_OUTCOME_REWARDPARTSENTRY']._serialized_end=1154
+  _globals['_FINISH']._serialized_start=1172
+  _globals['_FINISH']._serialized_end=1333
+  _globals['_FINISH_REASON']._serialized_start=1235
+  _globals['_FINISH_REASON']._serialized_end=1333
+  _globals['_RESULT']._serialized_start=1336
+  _globals['_RESULT']._serialized_end=1481
+  _globals['_RESULT_REWARDPARTSENTRY']._serialized_start=1104
+  _globals['_RESULT_REWARDPARTSENTRY']._serialized_end=1154
+  _globals['_BUSY']._serialized_start=1483
+  _globals['_BUSY']._serialized_end=1489
+  _globals['_TIMING']._serialized_start=1492
+  _globals['_TIMING']._serialized_end=1657
+  _globals['_TIMING_KIND']._serialized_start=1597
+  _globals['_TIMING_KIND']._serialized_end=1657
+  _globals['_ENVIRONMENTSERVICE']._serialized_start=1659
+  _globals['_ENVIRONMENTSERVICE']._serialized_end=1762
 # @@protoc_insertion_point(module_scope)

@@ -42,14 +42,24 @@ class Reset(_message.Message):
     def __init__(self, environment: _Optional[str] = ..., task_json: _Optional[str] = ..., group_id: _Optional[int] = ..., pair_index: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("text", "tool_calls", "json")
+    __slots__ = ("text", "tool_calls", "json", "reply")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     JSON_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
     text: str
     tool_calls: ToolCalls
     json: str
-    def __init__(self, text: _Optional[str] = ..., tool_calls: _Optional[_Union[ToolCalls, _Mapping]] = ..., json: _Optional[str] = ...) -> None: ...
+    reply: ReplyInfo
+    def __init__(self, text: _Optional[str] = ..., tool_calls: _Optional[_Union[ToolCalls, _Mapping]] = ..., json: _Optional[str] = ..., reply: _Optional[_Union[ReplyInfo, _Mapping]] = ...) -> None: ...
+
+class ReplyInfo(_message.Message):
+    __slots__ = ("tokens", "cut_off")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CUT_OFF_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    cut_off: bool
+    def __init__(self, tokens: _Optional[int] = ..., cut_off: _Optional[bool] = ...) -> None: ...
 
 class ToolCalls(_message.Message):
     __slots__ = ("calls",)

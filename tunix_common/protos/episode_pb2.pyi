@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Episode(_message.Message):
-    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts")
+    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts", "replies")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATUS_UNSPECIFIED: _ClassVar[Episode.Status]
@@ -49,6 +49,7 @@ class Episode(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
     group: int
     index: int
     status: Episode.Status
@@ -61,17 +62,48 @@ class Episode(_message.Message):
     attempts: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     counts: _containers.ScalarMap[str, int]
-    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    replies: _containers.RepeatedCompositeFieldContainer[Reply]
+    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("segment", "start", "end", "parent", "message", "text", "finish", "reward")
+    class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FINISH_UNSPECIFIED: _ClassVar[Reply.Finish]
+        FINISH_STOP: _ClassVar[Reply.Finish]
+        FINISH_LENGTH: _ClassVar[Reply.Finish]
+    FINISH_UNSPECIFIED: Reply.Finish
+    FINISH_STOP: Reply.Finish
+    FINISH_LENGTH: Reply.Finish
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    start: int
+    end: int
+    parent: int
+    message: int
+    text: str
+    finish: Reply.Finish
+    reward: float
+    def __init__(self, segment: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., parent: _Optional[int] = ..., message: _Optional[int] = ..., text: _Optional[str] = ..., finish: _Optional[_Union[Reply.Finish, str]] = ..., reward: _Optional[float] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("tokens", "logprobs", "versions")
+    __slots__ = ("tokens", "logprobs", "versions", "messages_json")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     tokens: bytes
     logprobs: bytes
     versions: bytes
-    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ...) -> None: ...
+    messages_json: str
+    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., messages_json: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("name", "start", "end", "detail")

@@ -7,8 +7,7 @@ The agent and a hosted environment run in this process, so their exceptions show
 import asyncio
 import contextlib
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -24,14 +23,18 @@ from tunix_common.protos.environment_pb2 import (
     PlayResponse,
     Reset,
     Result,
+    Step,
 )
+from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
 from tunix_console.views.transcripts import printable, show_message
 from tunix_environment.instance import Instance, load_environment
-from tunix_rollout.agent_adapter import AgentAdapter, load_agent, turn_limit
+from tunix_rollout.agent_adapter import AgentAdapter, load_agent
+from tunix_rollout.agent_loop import AgentLoop
+from tunix_rollout.tokens.reply_tree import GrowingSegment, Message, ReplyTree
 
-Ask = Callable[[PlayRequest], PlayResponse]
+_STOP = sys.maxunicode + 1
 
 
 def play_episode(
@@ -40,46 +43,65 @@ def play_episode(
     make_agent = load_agent(environment)
     console.print(printable(f"Task: {reset.task_json}"), style="bold")
     console.print("Type each reply. End a line with \\ to go on, or press Ctrl-D to stop.\n")
-    # The loop runs only while the environment does, so that Ctrl-C reaches the prompt.
-    with asyncio.Runner() as runner, _open(environment, runner) as ask:
-        outcome = ask(PlayRequest(reset=reset)).outcome
-        dialogue = AgentAdapter(
-            environment, make_agent, reset.task_json, outcome, takes_tools=False
-        )
-        screen = _Screen(console)
-        screen.show(dialogue.messages())
-        turns_left = turn_limit(config.rollout_of(environment).max_turns, outcome)
-        while turns_left and not (outcome.terminated or outcome.truncated):
-            if (reply := screen.read_reply()) is None:
-                break
-            turns_left -= 1
-            outcome = ask(PlayRequest(step=dialogue.act(reply))).outcome
-            dialogue.observe(outcome, last=not turns_left)
-            screen.show(dialogue.messages())
-            screen.earn(outcome)
-        reason = _reason(outcome, turns_left)
-        screen.earn(ask(PlayRequest(finish=Finish(reason=reason))).result)
-    status = Finish.Reason.Name(reason).removeprefix("REASON_").lower()
-    console.print(f"\n{status}, {_describe(screen.reward, screen.parts)}", style="bold")
+    screen, model = _Screen(console), _TypedModel()
+    tree = ReplyTree(model, model.generate, max_tokens=sys.maxsize, max_reply_tokens=sys.maxsize)
+    instance = (
+        _Remote(environment) if environment.address else Instance(load_environment(environment))
+    )
+    # The event loop runs only during a turn, so that Ctrl-C reaches the prompt.
+    with asyncio.Runner() as runner:
+        try:
+            first = runner.run(instance.reset(reset))
+            agent = AgentAdapter(environment, make_agent, reset.task_json, first, takes_tools=False)
+            loop = AgentLoop(agent, instance, tree, first, config.rollout_of(environment).max_turns)
+            screen.show(agent.messages())
+            while loop.ending is None and (reply := screen.read_reply()) is not None:
+                model.next_reply = reply
+                outcome = runner.run(loop.take_turn())
+                screen.show(agent.messages())
+                screen.show_reward(outcome)
+            screen.show_reward(runner.run(loop.finish()))
+        finally:
+            runner.run(instance.close())
+    assert loop.ending is not None
+    status = Finish.Reason.Name(loop.ending).removeprefix("REASON_").lower()
+    console.print(f"\n{status}, {_describe(loop.reward, loop.reward_parts)}", style="bold")
 
 
-def _reason(last: Outcome, turns_left: int) -> "Finish.Reason":
-    if last.terminated:
-        return Finish.REASON_COMPLETED
-    return Finish.REASON_TRUNCATED if last.truncated or turns_left else Finish.REASON_MAX_TURNS
+class _TypedModel:
+    """Stands in for the sampler and the tokenizer. Each typed character counts as one token."""
+
+    def __init__(self) -> None:
+        self.stop_tokens = [_STOP]
+        self.longest_token = 1
+        self.next_reply = ""
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        return [ord(character) for message in messages for character in message["content"]]
+
+    def continuation(self, messages: Sequence[Message], reply_stopped: bool) -> list[int]:
+        return self.prompt(messages, ())
+
+    def decode(self, reply: Sequence[int]) -> str:
+        return "".join(map(chr, reply[:-1]))
+
+    async def generate(self, segment: GrowingSegment, max_tokens: int) -> None:
+        tokens = [*map(ord, self.next_reply), _STOP]
+        zeros = [0] * len(tokens)
+        segment.add_sampled(pack_ints(tokens), pack_floats(zeros), pack_ints(zeros))
 
 
 def _describe(reward: float, parts: Any) -> str:
     named = ", ".join(f"{name} {part:g}" for name, part in sorted(parts.items()))
-    return printable(f"reward {reward:g}" + f" ({named})" * bool(named))
+    return printable(f"reward {reward:g} ({named})" if named else f"reward {reward:g}")
 
 
 class _Screen:
+    """Prints the conversation as it grows, and reads the person's replies."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._shown: list[tuple[str, str]] = []
-        self.reward = 0.0
-        self.parts: Counter[str] = Counter()
 
     def show(self, messages: list[dict[str, Any]]) -> None:
         """Prints the messages that are new."""
@@ -106,56 +128,48 @@ class _Screen:
         self._shown.append(("assistant", reply))
         return reply
 
-    def earn(self, answer: Outcome | Result) -> None:
-        self.reward += answer.reward
-        self.parts.update(answer.reward_parts)
+    def show_reward(self, answer: Outcome | Result) -> None:
         if answer.reward or answer.reward_parts:
             self._console.print(
                 " " * 12 + _describe(answer.reward, answer.reward_parts), style="dim"
             )
 
 
-def _open(
-    environment: EnvironmentConfig, runner: asyncio.Runner
-) -> contextlib.AbstractContextManager[Ask]:
-    return _remote(environment, runner) if environment.address else _hosted(environment, runner)
+class _Remote:
+    """An environment behind an `address`. Unlike a rollout worker, it waits for no replica."""
 
+    def __init__(self, environment: EnvironmentConfig) -> None:
+        assert environment.address
+        self._address = environment.address[0]
+        self._credentials = environment.credentials
+        self._open = contextlib.AsyncExitStack()
+        self._stream: Stream[PlayRequest, PlayResponse]
 
-@contextlib.contextmanager
-def _hosted(environment: EnvironmentConfig, runner: asyncio.Runner) -> Iterator[Ask]:
-    player = Instance(load_environment(environment))
-    try:
-        yield lambda request: runner.run(player.answer(request))
-    finally:
-        runner.run(player.close())
+    async def reset(self, reset: Reset) -> Outcome:
+        channel = connect_remote(self._address, credentials=self._credentials)
+        self._open.push_async_callback(channel.close)
+        self._stream = Stream(environment_pb2_grpc.EnvironmentServiceStub(channel).Play())
+        return (await self._ask(PlayRequest(reset=reset), "outcome")).outcome
 
+    async def step(self, step: Step) -> Outcome:
+        return (await self._ask(PlayRequest(step=step), "outcome")).outcome
 
-@contextlib.contextmanager
-def _remote(environment: EnvironmentConfig, runner: asyncio.Runner) -> Iterator[Ask]:
-    assert environment.address
-    address = environment.address[0]
-    expected = {"reset": "outcome", "step": "outcome", "finish": "result"}
+    async def finish(self, reason: "Finish.Reason") -> Result:
+        return (await self._ask(PlayRequest(finish=Finish(reason=reason)), "result")).result
 
-    async def connect() -> tuple[grpc.aio.Channel, Stream[PlayRequest, PlayResponse]]:
-        channel = connect_remote(address, credentials=environment.credentials)
-        return channel, Stream(environment_pb2_grpc.EnvironmentServiceStub(channel).Play())
+    async def close(self) -> None:
+        await self._open.aclose()
 
-    def ask(request: PlayRequest) -> PlayResponse:
+    async def _ask(self, request: PlayRequest, expected: str) -> PlayResponse:
+        address = self._address
         try:
-            response = runner.run(stream.ask(request))
+            response = await self._stream.ask(request)
         except (grpc.aio.AioRpcError, PeerLost) as error:
             cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
             raise InputError(printable(f"The environment at {address} failed: {cause}")) from error
-        asked, answered = str(request.WhichOneof("request")), response.WhichOneof("response")
-        if answered != expected[asked]:
+        if (answered := response.WhichOneof("response")) != expected:
             raise InputError(
-                f"The environment at {address} answered {asked} with {answered or 'nothing'}. "
-                f"To test it: tunixctl check-env {address}"
+                f"The environment at {address} answered {request.WhichOneof('request')} with "
+                f"{answered or 'nothing'}. To test it: tunixctl check-env {address}"
             )
         return response
-
-    channel, stream = runner.run(connect())
-    try:
-        yield ask
-    finally:
-        runner.run(channel.close())

@@ -1,7 +1,7 @@
-"""What a host and its worker process say to each other: frames of a kind, a length and bytes.
+"""What a host and its child process say to each other: frames of a kind, a length and bytes.
 
-The host ends its side to have the environment closed. The worker then ends its own, and waits to be
-killed, so that its children can still be found.
+The host ends its side to have the environment closed. The child then ends its own, and waits to be
+killed, so that the processes that it started can still be found.
 """
 
 import asyncio
@@ -12,8 +12,10 @@ _HEADER = struct.Struct("<BQ")
 
 
 class Kind(enum.IntEnum):
+    """What a frame holds."""
+
     ENVIRONMENT = 1
-    """To the worker, first: what to load, as YAML."""
+    """To the child, first: what to load, as YAML."""
     REQUEST = 2
     RESPONSE = 3
     FAILURE = 4

@@ -18,7 +18,7 @@ from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import Described
 
 CLOSE_SECONDS = 15.0
-"""How long a worker has to close its environment before it is killed."""
+"""How long a child has to close its environment before it is killed."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -29,6 +29,8 @@ _Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(str
 
 
 class IsolatedInstance:
+    """Stands in for an `Instance`, and passes each request to the one in a child process."""
+
     def __init__(self, hosted: EnvironmentClass) -> None:
         self._hosted = hosted
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -60,7 +62,7 @@ class IsolatedInstance:
             await calls.call(self._kill)
 
     async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        # This shell leads the worker's process group, and kills it if the host dies. The worker could
+        # This shell leads the child's process group, and kills it if the host dies. The child could
         # not do that itself while stuck in native code.
         guard = subprocess.Popen(  # noqa: ASYNC220
             ["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0
@@ -68,7 +70,7 @@ class IsolatedInstance:
         self._processes.append(guard)
         ours, theirs = socket.socketpair()
         with theirs:
-            self._processes.append(_start_worker(theirs, guard.pid))
+            self._processes.append(_start_child(theirs, guard.pid))
         self._link = await asyncio.open_connection(sock=ours)
         hosted = self._hosted
         environment = {
@@ -85,7 +87,7 @@ class IsolatedInstance:
         if not self._processes:
             return
         guard, last = self._processes[0], self._processes[-1]
-        # A child that has started a session of its own is not in the group.
+        # A descendant that has started a session of its own is not in the group.
         children: list[psutil.Process] = []
         with contextlib.suppress(psutil.Error):
             children = (
@@ -101,7 +103,7 @@ class IsolatedInstance:
             process.communicate()
 
 
-def _start_worker(link: socket.socket, group: int) -> subprocess.Popen[bytes]:
+def _start_child(link: socket.socket, group: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-m", "tunix_environment.isolation.child", str(link.fileno())],
         stdin=subprocess.DEVNULL,

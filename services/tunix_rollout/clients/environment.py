@@ -1,4 +1,4 @@
-"""An episode's link to its environment: the client's side of the contract."""
+"""An episode's stream to its environment: the client's side of the contract."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.values import MAX_REWARD
 from tunix_common.telemetry.timeline import Timeline
 
-# A replica that is lost during Reset is an outage, unless it is this task that keeps killing them.
+# Losing a replica during Reset uses up no retry. But after this many, the task is the likely cause.
 _MAX_BREAKS = 3
 
 
@@ -33,6 +33,8 @@ class ContractError(Exception):
 
 
 class EnvironmentClient:
+    """Sends one episode's Reset, Steps and Finish, and checks each answer against the contract."""
+
     def __init__(self, pool: Pool, timeline: Timeline, timeout: float) -> None:
         self._pool = pool
         self._timeline = timeline
@@ -67,7 +69,7 @@ class EnvironmentClient:
 
     async def step(self, step: Step) -> Outcome:
         start = time.time()
-        # So a tool has a name while it still runs, and in an environment that reports no timings.
+        # The span names the tools. The environment's own timings come only afterwards, if at all.
         tools = ", ".join(sorted({call.name for call in step.tool_calls.calls}))[:100]
         detail = f"tool {tools}" if tools else "step"
         response = await self._ask(PlayRequest(step=step), "environment", detail)

@@ -1,4 +1,4 @@
-"""An episode's link to the samplers. If its sampler is lost, a reply goes on at another."""
+"""An episode's stream to a sampler. If its sampler is lost, a reply goes on at another."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from tunix_common.rpc.channels import PeerLost
 from tunix_common.rpc.pool import Pool, Replica
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry.timeline import Timeline
-from tunix_rollout.tokens.reply_tree import Tokens
+from tunix_rollout.tokens.reply_tree import GrowingSegment
 
 
 class Samplers:
-    """What all of a worker's episodes share."""
+    """The run's samplers as one worker sees them, shared by all its episodes."""
 
     def __init__(self, pool: Pool, places_each: int, stop_tokens: Sequence[int]) -> None:
         self.pool = pool
@@ -29,11 +29,17 @@ class Samplers:
 
     @property
     def load(self) -> float:
+        """This worker's open requests, as a share of what the samplers can run at once."""
         ready = self.pool.ready
         return self.open_requests / (ready * self._places_each) if ready else 1
 
 
 class SamplerClient:
+    """Samples one episode's replies, one at a time.
+
+    The sampler remembers the stream's last prompt and reply, so a turn sends only the new tokens.
+    """
+
     def __init__(
         self,
         samplers: Samplers,
@@ -53,10 +59,10 @@ class SamplerClient:
         self._held = contextlib.AsyncExitStack()
         self._link: tuple[Replica, Stream[GenerateRequest, GenerateResponse]] | None = None
         # The segment whose first `_known` tokens the stream remembers.
-        self._context: Tokens | None = None
+        self._context: GrowingSegment | None = None
         self._known = 0
 
-    async def generate(self, segment: Tokens, max_tokens: int) -> float:
+    async def generate(self, segment: GrowingSegment, max_tokens: int) -> float:
         """Adds a reply to the segment. Returns the seconds spent generating, as opposed to waiting."""
         start, limit = len(segment), len(segment) + max_tokens
         self._samplers.open_requests += 1
@@ -71,8 +77,8 @@ class SamplerClient:
                     if not self._samplers.pool.can_move_on(replica, error):
                         raise
                     await self.close()
-                # The sampler may have been lost between the last token and the word that it was.
-                reply = unpack_ints(segment.since(start)).tolist()
+                # The reply may be complete, if the sampler was lost just before it could say so.
+                reply = unpack_ints(segment.tokens(start)).tolist()
                 if reply and (len(segment) == limit or reply[-1] in self._samplers.stop_tokens):
                     return 0
                 await asyncio.sleep(0.05)
@@ -94,12 +100,12 @@ class SamplerClient:
         return self._link
 
     async def _ask(
-        self, stream: Stream[GenerateRequest, GenerateResponse], segment: Tokens, limit: int
+        self, stream: Stream[GenerateRequest, GenerateResponse], segment: GrowingSegment, limit: int
     ) -> float:
         keep = self._known if segment is self._context else 0
         request = GenerateRequest(
             keep=keep,
-            tokens=segment.since(keep),
+            tokens=segment.tokens(keep),
             max_tokens=limit - len(segment),
             temperature=self._temperature,
             stop_tokens=self._samplers.stop_tokens,
@@ -110,7 +116,7 @@ class SamplerClient:
             await stream.send(request)
             while True:
                 response = await stream.receive()
-                segment.add(response.tokens, response.logprobs, response.versions)
+                segment.add_sampled(response.tokens, response.logprobs, response.versions)
                 if response.finish:
                     break
         self._context, self._known = segment, len(segment)

@@ -1,7 +1,7 @@
 """Renders messages to tokens with the model's own chat template.
 
 Only the template writes control tokens. Text that looks like one, in a task or in a tool's output,
-is encoded as plain text. A role that the template has no place for is spoken by the user.
+is encoded as plain text. If the template lacks a role, such messages become the user's.
 """
 
 import json
@@ -17,8 +17,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from tunix_common.errors import InputError
-
-Message = dict[str, Any]
+from tunix_rollout.tokens.reply_tree import Message
 
 _RECENT_PROMPTS = 16
 
@@ -34,6 +33,8 @@ _STAND_IN: list[Message] = [
 
 
 class Chat:
+    """A model's tokenizer and chat template. One serves all of a worker's episodes."""
+
     def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"model: {folder} has no tokenizer.json.")
@@ -97,7 +98,7 @@ class Chat:
         return not self._shows(_PROBE, [_STAND_IN[0], {"role": "user", "content": _PROBE}])
 
     def _shows(self, text: str, messages: Sequence[Message], tools: Sequence[Message] = ()) -> bool:
-        """A template may refuse what it has no place for, or may leave it out without a word."""
+        """Whether the text survives rendering. A template may refuse a message, or drop it."""
         try:
             return text in self._render(messages, tools)
         except (jinja2.TemplateError, TypeError):

@@ -1,103 +1,227 @@
-"""Keeps an episode's exact tokens.
+"""An episode as a tree of the model's replies, with the exact tokens of each.
 
-Sampled ids are never decoded and encoded again: the next prompt is the previous ids plus the newly
-rendered messages. If the agent rewrites its history, a new segment starts.
+Sampled ids are never decoded and encoded again. To answer some messages, the tree finds the earlier
+reply that they continue, and appends only the newer messages to that reply's ids:
+
+- Usually that is the last reply of a segment, and the segment grows.
+- If another reply already follows it, a new segment branches off. The branch marks the tokens that it
+  inherits as not sampled, so that each reply is trained once.
+- If the messages continue no reply, as when the agent has rewritten the start of its history, they
+  are all rendered anew, in a new segment.
 """
 
+import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from tunix_common.episodes import NOT_SAMPLED
-from tunix_common.protos.episode_pb2 import Segment
+from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
-from tunix_rollout.tokens.chat import Chat, Message
+from tunix_common.user_code.conversion import to_json, to_text
 
+Message = dict[str, Any]
+
+# Longer text than this is tokenized in a thread, so that other episodes advance meanwhile.
+_INLINE_CHARACTERS = 4000
 _NO_LOGPROB, _NO_VERSION = pack_floats([0]), pack_ints([NOT_SAMPLED])
 
 
-class Tokens:
-    """A segment that is still growing."""
+class Template(Protocol):
+    """Converts between messages and token ids. `chat.Chat` does it with the model's tokenizer."""
 
-    def __init__(self) -> None:
-        self.tokens = bytearray()
+    stop_tokens: list[int]
+
+    @property
+    def longest_token(self) -> int: ...
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]: ...
+
+    def continuation(self, messages: Sequence[Message], reply_stopped: bool) -> list[int]: ...
+
+    def decode(self, reply: Sequence[int]) -> str: ...
+
+
+class NoRoom(Exception):
+    """The prompt leaves no room for a reply. The message gives its size, such as `900 tokens`."""
+
+
+class GrowingSegment:
+    """One sequence of tokens, in which each prompt continues the reply before it."""
+
+    def __init__(self, tools: Sequence[Message], inherited: bytes = b"") -> None:
+        self.tools = list(tools)
+        self.messages: list[Message] = []
+        """Copies of the messages in its latest prompt."""
+        self._tokens = bytearray()
         self._logprobs = bytearray()
         self._versions = bytearray()
+        self.add_prompt(inherited)
 
     def __len__(self) -> int:
-        return len(self.tokens) // INT.itemsize
+        return len(self._tokens) // INT.itemsize
 
-    def add(self, tokens: bytes, logprobs: bytes, versions: bytes) -> None:
-        self.tokens += tokens
+    def add_prompt(self, tokens: bytes) -> None:
+        count = len(tokens) // INT.itemsize
+        self.add_sampled(tokens, _NO_LOGPROB * count, _NO_VERSION * count)
+
+    def add_sampled(self, tokens: bytes, logprobs: bytes, versions: bytes) -> None:
+        self._tokens += tokens
         self._logprobs += logprobs
         self._versions += versions
 
-    def add_prompt(self, tokens: Sequence[int]) -> None:
-        self.add(pack_ints(tokens), _NO_LOGPROB * len(tokens), _NO_VERSION * len(tokens))
+    def tokens(self, start: int = 0, end: int | None = None) -> bytes:
+        """The packed ids in this range."""
+        end = len(self) if end is None else end
+        return bytes(self._tokens[start * INT.itemsize : end * INT.itemsize])
 
-    def since(self, start: int) -> bytes:
-        return bytes(self.tokens[start * INT.itemsize :])
-
-    def to_segment(self) -> Segment:
+    def to_proto(self) -> Segment:
         return Segment(
-            tokens=bytes(self.tokens),
+            tokens=bytes(self._tokens),
             logprobs=bytes(self._logprobs),
             versions=bytes(self._versions),
         )
 
 
-@dataclass(frozen=True)
-class _Reply:
+@dataclass(eq=False)
+class ReplyNode:
+    """One call of the model. Its tokens are those of `segment` from `start` up to `end`."""
+
+    segment: GrowingSegment
+    start: int
+    end: int
+    parent: "ReplyNode | None"
+    """The reply whose exact tokens its prompt continues."""
+    position: int
+    """Its place in the conversation, which is the number of messages in its prompt."""
     text: str
-    stopped: bool
-
-
-class Transcript:
-    def __init__(self, chat: Chat, max_tokens: int) -> None:
-        self._chat = chat
-        self._max_tokens = max_tokens
-        self.segments: list[Tokens] = []
-        self._shown: list[Message] = []
-        self._reply: _Reply | None = None
+    cut_off: bool
+    """Whether it reached a token limit before the model had ended it."""
+    reward: float = 0.0
 
     @property
-    def room(self) -> int:
-        """How many more tokens the current segment can take."""
-        return self._max_tokens - len(self.segments[-1])
+    def prompt(self) -> list[Message]:
+        return self.segment.messages[: self.position]
 
-    def new_tokens(
-        self, messages: list[Message], tools: Sequence[Message]
-    ) -> tuple[list[int], bool]:
-        """What must be added to show `messages`, and whether it continues the current segment."""
-        if self._reply and self._continues(messages, self._reply):
-            later = messages[len(self._shown) + 1 :]
-            return self._chat.continuation(later, self._reply.stopped), True
-        return self._chat.prompt(messages, tools), False
+    def is_continued_by(self, messages: list[Message], tools: Sequence[Message]) -> bool:
+        """Whether these messages begin with this reply's prompt, and then hold it unedited."""
+        return (
+            len(messages) > self.position
+            and _holds_reply(messages[self.position], self.text)
+            and messages[: self.position] == self.prompt
+            and list(tools) == self.segment.tools
+        )
 
-    def add_prompt(self, messages: list[Message], tokens: list[int], continues: bool) -> bool:
-        """Adds the result of `new_tokens`. Returns False if it would leave no room for a reply."""
-        if len(tokens) >= (self.room if continues else self._max_tokens):
-            return False
-        if not continues:
-            self.segments.append(Tokens())
-            self._shown = []
-        self.segments[-1].add_prompt(tokens)
-        self._shown += map(_snapshot, messages[len(self._shown) :])
-        return True
 
-    def read_reply(self, start: int) -> str:
-        """Returns the text of the reply that was added to the current segment from `start` on."""
-        tokens = unpack_ints(self.segments[-1].since(start)).tolist()
-        self._reply = _Reply(self._chat.decode(tokens), tokens[-1] in self._chat.stop_tokens)
-        return self._reply.text
+Generate = Callable[[GrowingSegment, int], Awaitable[None]]
+"""Samples at least one token onto the segment, and at most the given number."""
 
-    def _continues(self, messages: list[Message], reply: _Reply) -> bool:
-        count = len(self._shown)
-        if len(messages) <= count or messages[:count] != self._shown:
-            return False
-        kept = messages[count]
-        same_text = str(kept.get("content")).strip() == reply.text.strip()
-        return kept["role"] == "assistant" and (same_text or "tool_calls" in kept)
+
+class ReplyTree:
+    """Owns one episode's tokens and replies. Several calls of `sample` may be open at once."""
+
+    def __init__(
+        self, template: Template, generate: Generate, *, max_tokens: int, max_reply_tokens: int
+    ) -> None:
+        """`max_tokens` limits each segment."""
+        self._template = template
+        self._generate = generate
+        self._max_tokens = max_tokens
+        self._max_reply_tokens = max_reply_tokens
+        self._segments: list[GrowingSegment] = []
+        self.replies: list[ReplyNode] = []
+        """In the order in which they ended."""
+
+    async def sample(self, messages: list[Message], tools: Sequence[Message] = ()) -> ReplyNode:
+        """Has the model answer these messages, and records its reply. May raise NoRoom."""
+        parent = self._find_parent(messages, tools)
+        new_tokens = await self._render(messages, tools, parent)
+        segment = self._segment_after(parent, tools)
+        segment.add_prompt(pack_ints(new_tokens))
+        segment.messages += map(_snapshot, messages[len(segment.messages) :])
+        start, position = len(segment), len(segment.messages)
+
+        await self._generate(segment, min(self._max_reply_tokens, self._max_tokens - start))
+        sampled = unpack_ints(segment.tokens(start)).tolist()
+        text = self._template.decode(sampled)
+        cut_off = sampled[-1] not in self._template.stop_tokens
+        reply = ReplyNode(segment, start, len(segment), parent, position, text, cut_off)
+        self.replies.append(reply)
+        return reply
+
+    def _find_parent(self, messages: list[Message], tools: Sequence[Message]) -> ReplyNode | None:
+        """The deepest reply that the messages continue, and of equally deep ones the latest."""
+        for reply in sorted(reversed(self.replies), key=lambda reply: -reply.position):
+            if reply.is_continued_by(messages, tools):
+                return reply
+        return None
+
+    async def _render(
+        self, messages: list[Message], tools: Sequence[Message], parent: ReplyNode | None
+    ) -> list[int]:
+        """The tokens that come after the parent's, up to where the next reply begins."""
+        new = messages[parent.position + 1 :] if parent else messages
+        room = self._max_tokens - parent.end if parent else self._max_tokens
+
+        def render() -> list[int]:
+            if parent:
+                return self._template.continuation(new, not parent.cut_off)
+            return self._template.prompt(new, tools)
+
+        characters = sum(len(message["content"]) for message in new)
+        # Tokenizing takes a hundred times the text's memory, so what cannot fit is not tried.
+        if characters > self._max_tokens * self._template.longest_token:
+            raise NoRoom(f"{characters:,} characters")
+        tokens = await asyncio.to_thread(render) if characters > _INLINE_CHARACTERS else render()
+        if len(tokens) >= room:
+            raise NoRoom(f"{len(tokens)} tokens")
+        return tokens
+
+    def _segment_after(self, parent: ReplyNode | None, tools: Sequence[Message]) -> GrowingSegment:
+        """A segment whose tokens end with the parent's."""
+        if parent is None:
+            segment = GrowingSegment(tools)
+        elif len(parent.segment.messages) == parent.position:
+            return parent.segment  # No other prompt follows the parent yet.
+        else:
+            segment = GrowingSegment(tools, inherited=parent.segment.tokens(0, parent.end))
+            segment.messages = parent.prompt
+        self._segments.append(segment)
+        return segment
+
+    def write_replies(self, episode: Episode) -> None:
+        """Fills in the episode's `segments` and `replies`."""
+        episode.segments.extend(segment.to_proto() for segment in self._segments)
+        segment_places = {segment: place for place, segment in enumerate(self._segments)}
+        reply_places = {reply: place for place, reply in enumerate(self.replies)}
+        for reply in self.replies:
+            episode.replies.add(
+                segment=segment_places[reply.segment],
+                start=reply.start,
+                end=reply.end,
+                parent=reply_places[reply.parent] if reply.parent else None,
+                message=reply.position,
+                text=to_text(reply.text),
+                finish=Reply.FINISH_LENGTH if reply.cut_off else Reply.FINISH_STOP,
+                reward=reply.reward,
+            )
+
+    def write_rewritten_prompts(self, episode: Episode, final_messages: list[Message]) -> None:
+        """Stores each segment's last prompt, unless the agent's final messages begin with it."""
+        last_replies = {reply.segment: reply for reply in self.replies}
+        for segment, stored in zip(self._segments, episode.segments, strict=True):
+            reply = last_replies.get(segment)
+            if reply and final_messages[: reply.position] != reply.prompt:
+                stored.messages_json = to_json(reply.prompt)
+
+
+def _holds_reply(message: Message, text: str) -> bool:
+    if message["role"] != "assistant":
+        return False
+    content = message["content"].strip()
+    # An agent may move the reply's tool calls out of its text, and keep only the rest as content.
+    return content in text if message.get("tool_calls") else content == text.strip()
 
 
 def _snapshot(message: Message) -> Message:
