@@ -6,7 +6,7 @@ import sys
 
 import grpc
 
-from tunix_broker.store.run_store import PAGE_BYTES
+from tunix_broker.store.database import PAGE_BYTES
 
 APPEND, ECHO = "/Bare/Append", "/Bare/Echo"
 

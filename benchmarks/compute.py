@@ -28,13 +28,14 @@ from tunix_broker.training.packing import (
     build_micro_batch,
     choose_layout,
     segments_of,
+    write_columns,
 )
-from tunix_common.algorithms.chosen import Grading
+from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
-from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
+from tunix_common.rpc.arrays import pack_ints, unpack_ints
 from tunix_console.local.processes import service_environment
 from tunix_sampler.engines.base import Request
 
@@ -107,14 +108,13 @@ def step_of(
     config: RunConfig, step: int, *, equal_rewards: bool = False
 ) -> tuple[list[TrainingSegment], float]:
     """Its segments and its denominator. A run skips groups with `equal_rewards`."""
-    weigh = Grading(config.train).weight
+    algorithm, segments = algorithm_of(config.train), []
     with contextlib.closing(RunStore(config.run_dir)) as store:
-        played = [
-            e
-            for g in store.groups_in(step)
-            for e in store.episodes_with_signal(g, kl=equal_rewards)
-        ]
-        return [s for e in played for s in segments_of(*e, weigh)], store.denominator(step)
+        for outcome in (row for group in store.groups_in(step) for row in store.outcomes(group)):
+            advantage = outcome["advantage"]
+            if advantage or (equal_rewards and advantage == 0):
+                segments += segments_of(store.episode(outcome["id"]), advantage, algorithm)
+        return segments, store.denominator(step)
 
 
 def tree_rows(
@@ -152,12 +152,9 @@ def plain_rows(
                 np.concatenate([s.sources for s in row]) + np.repeat(ends - lengths, counts)
             ),
             targets=pack_ints(np.concatenate([s.targets for s in row])),
-            logprobs=pack_floats(np.concatenate([s.logprobs for s in row])),
-            advantages=pack_floats(np.repeat([s.advantage for s in row], counts)),
-            weights=pack_floats(np.repeat([s.weight for s in row], counts)),
             episodes=pack_ints(np.repeat(range(len(row)), counts)),
-            environments=pack_ints(np.zeros(sum(counts))),
         )
+        write_columns(batch, row)
         yield batch, int(ends[-1])
 
 

@@ -83,7 +83,7 @@ def run_ours(folder: Path, run_file: Path, *overrides: str, stop_after: int | No
     steps = _watch(command, folder, run_dir / "metrics.jsonl", stop_after)
     with contextlib.closing(RunStore(run_dir)) as store:
         for line in steps.lines:
-            rows = store.trained_episodes(line["step"])
+            rows = store.reports.trained_episodes(line["step"])
             line["seconds"] = [(row["group_id"], row["idx"], row["seconds"]) for row in rows]
             # By reward, as for Tunix. The run counts by advantage.
             rewards = Counter(group for group, _ in {(r["group_id"], r["reward"]) for r in rows})

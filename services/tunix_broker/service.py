@@ -1,4 +1,8 @@
-"""The broker's gRPC face. Whatever the run sends is held back until the log has been committed."""
+"""The broker's gRPC service, and the one loop that changes its state.
+
+The streams only queue what they receive. `Broker.pump` applies it to the run, commits the log, and
+only then lets out what the run has sent. So no peer ever hears of something that a crash could undo.
+"""
 
 import asyncio
 import contextlib
@@ -10,12 +14,12 @@ from typing import Any
 import filelock
 import grpc
 
+from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.service import TelemetryService
-from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.protocol.refusals import Refused
+from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE, Journal
-from tunix_broker.store.resuming import record_config
+from tunix_broker.store.resuming import check_resumable, record_config
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import read_inputs
 from tunix_common.config import RunConfig
@@ -31,6 +35,8 @@ Context = grpc.aio.ServicerContext
 
 
 class Broker(broker_pb2_grpc.BrokerServiceServicer):
+    """Serves `broker.proto`, with a conversation for each rollout worker's stream and the trainer's."""
+
     def __init__(self, run: Run, store: RunStore) -> None:
         self._run = run
         self._store = store
@@ -39,6 +45,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
             Journal(store, "evaluations", EVALS_FILE),
         ]
         self._held: list[tuple[asyncio.Queue[Any], Any]] = []
+        """Messages that wait for the next commit, each with the outbox of its stream."""
         self._events: list[Callable[[], None]] = []
         self._changed = asyncio.Event()
         self._progress = run.progress()
@@ -51,7 +58,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
         before = time.monotonic()
         while True:
             now = time.monotonic()
-            # If this process was stopped, its peers' silence was not their fault.
+            # At most a second: if this process was frozen, its peers must not be timed out for it.
             self._run.pass_time(min(now - before, 1))
             before = now
             self._changed.clear()
@@ -71,7 +78,8 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
                     await self._changed.wait()
-            # A stream yields one message at a time, so without a pause each would be synced alone.
+            # A stream yields one message at a time. Waiting as long as the last commit took lets
+            # more arrive, so that they share one sync to disk.
             pause = min(committed - committing, _GATHER_SECONDS) - (time.monotonic() - committed)
             if pause > _SHORTEST_SLEEP:
                 await asyncio.sleep(pause)
@@ -147,11 +155,13 @@ async def serve(config: RunConfig, server: Server) -> None:
         raise InputError(
             f"{config.run_dir} is in use by another run. Stop it, or change run_dir."
         ) from None
+    check_resumable(config)
     with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
         record_config(store, config)
-        run = Run(config, store, inputs)
+        monitor = Monitor(config, store)
+        run = Run(config, store, inputs, monitor.step_figures)
         broker = Broker(run, store)
-        monitoring = TelemetryService(config, run, server)
+        monitoring = TelemetryService(config, run, monitor, server)
         server.add(
             broker, broker_pb2_grpc.add_BrokerServiceServicer_to_server, broker_pb2.DESCRIPTOR
         )

@@ -24,6 +24,8 @@ class CheckpointError(Exception):
 
 
 class Checkpoints:
+    """Saves this trainer's checkpoints in the background, and restores those of any trainer."""
+
     def __init__(self, folder: str, trainer: str) -> None:
         self.trainer = trainer
         """The name under which this trainer writes."""
@@ -99,9 +101,11 @@ class Checkpoints:
 
 
 def read_params(folder: str, step: int, shapes: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Reads a checkpoint's weights into the host's memory, and changes nothing in its folder."""
+    """Reads these parameters of a checkpoint into the host's memory. It changes no file."""
     arguments = ocp.args.PyTreeRestore(
-        shapes, restore_args=dict.fromkeys(shapes, ocp.RestoreArgs(restore_type=np.ndarray))
+        shapes,
+        restore_args=dict.fromkeys(shapes, ocp.RestoreArgs(restore_type=np.ndarray)),
+        partial_restore=True,
     )
     try:
         return dict(ocp.PyTreeCheckpointer().restore(f"{folder}/{step}/params", args=arguments))

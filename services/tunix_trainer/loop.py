@@ -45,6 +45,8 @@ _log = logging.getLogger(__name__)
 
 
 class TrainingLoop:
+    """Has the learner do what the broker sends, and offers each new version to the publisher."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -158,7 +160,7 @@ class TrainingLoop:
             await self._begin_save()
 
     async def _send(self, request: TrainRequest) -> None:
-        """What is lost here, the next hello repeats."""
+        """A report that finds no stream is not lost: the next stream's hello repeats it."""
         if self._stream:
             await self._stream.send(request)
 
@@ -220,5 +222,8 @@ class TrainingLoop:
             await asyncio.to_thread(self._checkpoints.prune, retain)
 
     async def _compute(self, name: str, function: Callable[..., T], *arguments: Any) -> T:
-        step = self._learner.version + (name in ("micro_batch", "optimizer_step"))
+        """Runs the learner's work in a thread, as a span of the step that it belongs to."""
+        step = self._learner.version
+        if name in ("micro_batch", "optimizer_step"):
+            step += 1
         return await asyncio.to_thread(self._timer.run, name, step, function, *arguments)

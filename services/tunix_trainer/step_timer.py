@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class StepTimer:
+    """Collects the spans of the current step, for the report that the broker gets at its end."""
+
     def __init__(self) -> None:
         self._began = time.time()
         self._spans: list[Span] = []

@@ -14,12 +14,12 @@ from tunix_broker.metrics.evaluations import pass_at
 
 
 def scores(broker):
-    rows = broker.store.rows("SELECT metrics FROM evaluations WHERE metrics IS NOT NULL")
+    rows = broker.store.db.rows("SELECT metrics FROM evaluations WHERE metrics IS NOT NULL")
     return [json.loads(text) for (text,) in rows]
 
 
 def running(broker, evaluation):
-    groups = broker.store.groups("running")
+    groups = broker.store.running_groups()
     return [group.id for group in groups if (group.evaluation is not None) == evaluation]
 
 

@@ -18,6 +18,7 @@ from tunix_broker.monitoring import exports, monitor
 from tunix_broker.monitoring.live_state import LiveState
 from tunix_broker.monitoring.service import TelemetryService
 from tunix_broker.monitoring.views import read_view
+from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import SPANS_FILE, SpanWriter, StoredSpan, read_spans
 from tunix_common.errors import InputError
 from tunix_common.rpc.server import Server
@@ -30,7 +31,8 @@ def numbered(numbers):
 
 
 def starts(folder):
-    return [span.start for span in read_spans(folder, 0, 100)]
+    with contextlib.closing(RunStore(folder, write=True)) as store:
+        return [span.start for span in read_spans(store, 0, 100)]
 
 
 def test_the_store_keeps_only_the_latest_spans(tmp_path):
@@ -61,9 +63,9 @@ async def test_training_goes_on_when_telemetry_fails_or_hangs(
     (config.run_dir / SPANS_FILE).mkdir()
     hanging, released = threading.Event(), threading.Event()
     monkeypatch.setattr(exports.TensorBoard, "update", lambda _: (hanging.set(), released.wait()))
-    monkeypatch.setattr(monitor, "awaited_path", lambda *_: 1 / 0)
+    monkeypatch.setattr(monitor, "critical_path", lambda *_: 1 / 0)
     task = asyncio.create_task(
-        TelemetryService(config, broker.run, Server(config, free_address())).run()
+        TelemetryService(config, broker.run, broker.monitor, Server(config, free_address())).run()
     )
     try:
         await until(lambda: hanging.is_set() and "telemetry.db cannot be written" in caplog.text)
@@ -81,7 +83,10 @@ async def test_a_fault_in_describing_the_run_does_not_end_the_broker(
 ):
     config = make_config(tmp_path, tiny_model, telemetry={"tensorboard": False})
     monkeypatch.setattr(LiveState, "describe", lambda *_: 1 / 0)
-    monitoring = TelemetryService(config, HandBroker(config).run, Server(config, free_address()))
+    broker = HandBroker(config)
+    monitoring = TelemetryService(
+        config, broker.run, broker.monitor, Server(config, free_address())
+    )
     task = asyncio.create_task(monitoring.run())
     await until(lambda: task.done() or "ZeroDivisionError" in caplog.text)
     task.cancel()

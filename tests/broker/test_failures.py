@@ -14,7 +14,7 @@ def test_bad_tasks_that_fail_before_the_good_ones_end_do_not_stop_a_run(tiny_mod
     for group in range(0, 64, 3):
         broker.finish(group, [None, None])
     assert broker.run.state == WatchResponse.STATE_RUNNING
-    for group in broker.store.groups("running"):
+    for group in broker.store.running_groups():
         broker.finish(group.id, [0, 1])
     assert broker.take()[1].step == 1
 

@@ -14,8 +14,7 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.malformed import DEEP_JSON, damaged, examples, messages
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
-from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.protocol.refusals import Refused
+from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.service import serve
 from tunix_broker.store.episodes import read_episodes
@@ -88,7 +87,7 @@ def perform(config, tmp_path_factory):
                     peers[type(message)].hear(message)
                 run.pass_time(0.1)
                 run.advance()
-            steps = store.rows("SELECT metrics FROM steps WHERE metrics IS NOT NULL")
+            steps = store.db.rows("SELECT metrics FROM steps WHERE metrics IS NOT NULL")
             lines = [json.loads(text, parse_constant=pytest.fail) for (text,) in steps]
             return list(read_episodes(store)), lines
 

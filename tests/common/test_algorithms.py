@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.runs import make_config, write_run_file
-from tunix_common.algorithms.chosen import Grading
+from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import load_run_file
 from tunix_common.config.changes import differences, recipe
 from tunix_common.config.train import TrainConfig
@@ -17,7 +17,7 @@ ADVANTAGES = ["standardized", "centered", "leave_one_out"]
 
 
 def grading(**keys):
-    return Grading(TrainConfig(steps=1, **keys))
+    return algorithm_of(TrainConfig(steps=1, **keys))
 
 
 def own_function(folder, body):
@@ -103,9 +103,9 @@ def test_a_function_is_found_beside_the_run_file_or_from_the_command_line(tmp_pa
     own_function(tmp_path / "run", "def f(rewards): return rewards")
     own_function(tmp_path, "def f(rewards): return -rewards")
     monkeypatch.chdir(tmp_path)
-    assert Grading(load_run_file(run_file).train).advantages([1, 2]) == [1, 2]
+    assert algorithm_of(load_run_file(run_file).train).advantages([1, 2]) == [1, 2]
     typed = load_run_file(run_file, ["train.advantage=own.py:f"])
-    assert Grading(typed.train).advantages([1, 2]) == [-1, -2]
+    assert algorithm_of(typed.train).advantages([1, 2]) == [-1, -2]
 
 
 @pytest.mark.parametrize(
@@ -131,10 +131,11 @@ def test_the_broker_loads_no_loss_and_refuses_a_function_that_imports_jax(tmp_pa
     reference = own_function(tmp_path, "import jax\ndef f(rewards): return rewards")
     script = f"""
 import sys
-from tunix_common.algorithms.chosen import Grading, TrainConfig
-Grading(TrainConfig(steps=1, loss={reference!r}))
+from tunix_common.algorithms.registry import algorithm_of
+from tunix_common.config.train import TrainConfig
+algorithm_of(TrainConfig(steps=1, loss={reference!r})).check()
 print("jax" in sys.modules)
-Grading(TrainConfig(steps=1, advantage={reference!r}))
+algorithm_of(TrainConfig(steps=1, advantage={reference!r})).check()
 """
     command = [sys.executable, "-c", script]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

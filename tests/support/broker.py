@@ -1,6 +1,7 @@
 """Drives the broker's state machine by hand, as one rollout worker and one trainer."""
 
 from tests.support.episodes import make_episode
+from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.store.run_store import RunStore
@@ -21,7 +22,8 @@ class HandBroker:
     def __init__(self, config, buckets=None):
         config.run_dir.mkdir(parents=True, exist_ok=True)
         self.store = RunStore(config.run_dir, write=True)
-        self.run = Run(config, self.store, read_inputs(config))
+        self.monitor = Monitor(config, self.store)
+        self.run = Run(config, self.store, read_inputs(config), self.monitor.step_figures)
         self.leases = {}
         """The latest lease of each group."""
         self.to_trainer = []

@@ -3,8 +3,7 @@
 import json
 
 from tests.support.episodes import make_episode
-from tunix_broker.protocol.conversations import TrainerConversation, WorkerConversation
-from tunix_broker.protocol.refusals import Refused
+from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.store.resuming import record_config
 from tunix_broker.store.run_store import RunStore

@@ -22,6 +22,7 @@ from tests.support.steps import (
     step_config,
 )
 from tests.support.tiny import write_model
+from tunix_common.algorithms.grpo import Grpo
 from tunix_common.config.train import TrainConfig
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
@@ -29,7 +30,7 @@ from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.learning.batches import empty_batch, to_batch
 from tunix_trainer.learning.learner import Learner
-from tunix_trainer.learning.loss import policy_loss
+from tunix_trainer.learning.loss import loss_inputs, summed_loss
 
 CASES = {
     **{
@@ -60,7 +61,8 @@ def compiled(train_json):
         sources = jnp.take_along_axis(batch.sources, batch.places, 1)
         before = [jnp.take_along_axis(a, sources, 1) for a in (batch.positions, batch.tokens)]
         logprobs, reference = (t[*before, batch.targets] for t in (table, jnp.array(REFERENCE)))
-        return policy_loss(logprobs, 0 * logprobs, batch, train, reference if train.kl else None)
+        inputs = loss_inputs(batch, logprobs, 0 * logprobs, reference if train.kl else None, {})
+        return summed_loss(Grpo(train), inputs)
 
     return jax.jit(jax.grad(loss, has_aux=True))
 
@@ -71,8 +73,8 @@ def table_gradient(train, batches, denominator):
     for message in batches:
         padded = jax.tree.map(
             lambda a, to: np.pad(a, [(0, n - m) for m, n in zip(a.shape, to.shape, strict=True)]),
-            to_batch(message)._replace(source_count=None),
-            empty_batch(LARGEST)._replace(source_count=None),
+            to_batch(message, Grpo.columns)._replace(source_count=None),
+            empty_batch(LARGEST, Grpo.columns)._replace(source_count=None),
         )
         gradient, own = compiled(TrainConfig(steps=1, **train).model_dump_json())(POLICY, padded)
         total += np.asarray(gradient) / denominator
@@ -175,7 +177,7 @@ def test_a_loss_that_returns_the_wrong_thing_is_named(tmp_path, result):
     (tmp_path / "own.py").write_text(f"def f(t): return {result}")
     train = TrainConfig(steps=1, loss=f"{tmp_path}/own.py:f")
     with pytest.raises(InputError, match=r"train\.loss: .*own\.py:f must return the losses"):
-        compiled(train.model_dump_json())(POLICY, empty_batch(LARGEST))
+        compiled(train.model_dump_json())(POLICY, empty_batch(LARGEST, Grpo.columns))
 
 
 @pytest.fixture(scope="module")

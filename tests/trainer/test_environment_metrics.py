@@ -36,7 +36,7 @@ def test_each_environment_has_its_own_entropy_and_logprob_gap(tmp_path, tiny_mod
     for batch in batches:
         learner.accumulate(batch)
     metrics = learner.apply(close.denominator)
-    figures = broker.run.monitor.step_figures(StepApplied(step=1, metrics=metrics))
+    figures = broker.monitor.step_figures(StepApplied(step=1, metrics=metrics))
     found = {name: (e["entropy"], e["logprob_gap"]) for name, e in figures["environments"].items()}
     assert found == expected
     assert sorted(found) == ["echo", "web"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.runs import make_config
+from tunix_common.algorithms.base import Algorithm
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.placement import trainer_placement
@@ -18,11 +19,14 @@ TEMPERATURE = 0.7
 
 
 def chain_with_sources(random, length, count, vocabulary):
-    batch = empty_batch(Bucket(rows=1, length=length, targets=length))
+    batch = empty_batch(Bucket(rows=1, length=length, targets=length), Algorithm.columns)
     batch.tokens[0], batch.targets[0] = random.integers(vocabulary, size=(2, length))
     batch.positions[0], batch.subtree_end[0], batch.source_count[...] = range(length), length, count
     batch.sources[0, :count] = np.sort(random.choice(length, count, replace=False))
-    batch.places[0, :count], batch.weights[0, :count] = range(count), random.normal(size=count)
+    batch.places[0, :count], batch.columns["weights"][0, :count] = (
+        range(count),
+        random.normal(size=count),
+    )
     return batch
 
 
@@ -47,7 +51,7 @@ def test_any_count_of_sources_gives_the_logprobs_and_the_gradient(
 
     def differentiated(logprobs):
         def total(params, batch):
-            return jnp.sum(logprobs(bind(decoder, params), batch) * batch.weights[0])
+            return jnp.sum(logprobs(bind(decoder, params), batch) * batch.columns["weights"][0])
 
         return jax.jit(jax.value_and_grad(total))
 

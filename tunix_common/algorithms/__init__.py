@@ -1,5 +1,8 @@
-"""The mathematics of training, as small pure functions that a run file can replace.
+"""The mathematics of training.
 
-The broker calls `advantages`, `filters` and `aggregations`, which import no JAX. The trainer calls
-`losses` and `schedules`. `docs/algorithms.md` gives each one's formula and signature.
+An algorithm is one object in one file: `base` has the interface, and `grpo` implements it.
+
+`advantages`, `filters`, `aggregations`, `losses` and `schedules` hold the small functions that keys of
+the run file choose among, and that a user's own may call. Only those five modules are public, and
+`docs/algorithms.md` gives each function's formula.
 """

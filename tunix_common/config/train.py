@@ -13,27 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from tunix_common.algorithms.registry import ALGORITHMS
 from tunix_common.config.base import Location, Reference, Section
 from tunix_common.config.lora import LoraConfig
-
-# How each algorithm differs from GRPO.
-_ALGORITHMS = {
-    "dr_grpo": {"advantage": "centered", "aggregation": "episode_sum"},
-    "dapo": {"aggregation": "token", "filter": "keep_unequal"},
-    "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "loss": "truncate"},
-    "gspo": {"ratio": "episode"},
-}
-
-
-def _default_bounds(keys: dict[str, Any]) -> tuple[float, float]:
-    """`clip` and `clip_high`, whose scale depends on what they bound."""
-    if keys.get("loss") == "truncate":
-        return 1, 1
-    if keys.get("loss") == "dppo":
-        return 0.2, 0.2
-    if keys.get("ratio") == "episode":
-        return 3e-4, 4e-4
-    return 0.2, 0.28 if keys.get("algorithm") == "dapo" else 0.2
 
 
 def _or(*names: str) -> WrapValidator:
@@ -51,6 +33,8 @@ def _or(*names: str) -> WrapValidator:
 
 
 class MeshConfig(Section):
+    """How the trainer's devices divide the work."""
+
     data: PositiveInt | None = None
     """Copies of the weights, each with rows of its own. By default, what the other axes leave."""
     fsdp: PositiveInt | None = None
@@ -60,7 +44,9 @@ class MeshConfig(Section):
 
 
 class TrainConfig(Section):
-    algorithm: Literal["grpo", "dr_grpo", "dapo", "rloo", "gspo"] = "grpo"
+    """The algorithm, the optimizer, when the run ends, and its checkpoints."""
+
+    algorithm: Literal[*ALGORITHMS] = "grpo"  # type: ignore[valid-type]
     """Sets the defaults of the keys from `advantage` to `clip_high`. Those shown are GRPO's."""
     advantage: Annotated[Reference, _or("standardized", "centered", "leave_one_out")] = (
         "standardized"
@@ -123,9 +109,8 @@ class TrainConfig(Section):
     def _with_the_algorithms_defaults(cls, keys: Any) -> Any:
         if not isinstance(keys, dict):
             return keys
-        keys = _ALGORITHMS.get(str(keys.get("algorithm")), {}) | keys
-        low, high = _default_bounds(keys)
-        return {"clip": low, "clip_high": keys.get("clip", high)} | keys
+        name = str(keys.get("algorithm", "grpo"))
+        return ALGORITHMS[name].with_defaults(name, keys) if name in ALGORITHMS else keys
 
     @model_validator(mode="after")
     def _decays(self) -> Self:

@@ -195,7 +195,14 @@ class Welcome(_message.Message):
     def __init__(self, published: _Optional[int] = ...) -> None: ...
 
 class MicroBatch(_message.Message):
-    __slots__ = ("step", "bucket", "tokens", "positions", "subtree_end", "sources", "targets", "logprobs", "advantages", "weights", "episodes", "environments")
+    __slots__ = ("step", "bucket", "tokens", "positions", "subtree_end", "sources", "targets", "logprobs", "advantages", "weights", "episodes", "environments", "columns")
+    class ColumnsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +215,7 @@ class MicroBatch(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     step: int
     bucket: Bucket
     tokens: bytes
@@ -220,7 +228,8 @@ class MicroBatch(_message.Message):
     weights: bytes
     episodes: bytes
     environments: bytes
-    def __init__(self, step: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., tokens: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., subtree_end: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., advantages: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., episodes: _Optional[bytes] = ..., environments: _Optional[bytes] = ...) -> None: ...
+    columns: _containers.ScalarMap[str, bytes]
+    def __init__(self, step: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., tokens: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., subtree_end: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., advantages: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., episodes: _Optional[bytes] = ..., environments: _Optional[bytes] = ..., columns: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class CloseStep(_message.Message):
     __slots__ = ("step", "denominator")

@@ -5,19 +5,19 @@ An episode that failed has no reward. It is counted under its status, and in no 
 
 import json
 import math
-import sqlite3
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config.pipeline import EvalConfig
 
 
 def evaluation_metrics(store: RunStore, step: int, config: EvalConfig) -> dict[str, Any]:
-    episodes = store.evaluated_episodes(step)
+    episodes = store.reports.evaluated_episodes(step)
     names = sorted({episode["environment"] for episode in episodes})
     sampled = [episode for episode in episodes if episode["sampled"]]
     return {
@@ -47,7 +47,7 @@ def pass_at(k: int, tasks: Sequence[Sequence[bool]]) -> float | None:
     return fmean(chances) if chances else None
 
 
-def _score(episodes: Sequence[sqlite3.Row], config: EvalConfig) -> dict[str, Any]:
+def _score(episodes: Sequence[Row], config: EvalConfig) -> dict[str, Any]:
     graded = [episode for episode in episodes if episode["reward"] is not None]
     passed = defaultdict(list)
     parts: dict[str, float] = defaultdict(float)

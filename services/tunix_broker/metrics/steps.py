@@ -5,7 +5,6 @@ generated ones, the policy is learning from a biased sample.
 """
 
 import json
-import sqlite3
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,21 +13,21 @@ from typing import Any
 
 import numpy as np
 
+from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
+
+Rows = Sequence[Row]
 
 
 def step_metrics(
     store: RunStore, step: int, trainer: Mapping[str, float], depth: int
 ) -> dict[str, Any]:
-    episodes = store.trained_episodes(step)
+    """The figures that every step has, with those that the trainer reported. Telemetry adds more."""
+    episodes = store.reports.trained_episodes(step)
     sampled = [episode for episode in episodes if episode["sampled"]]
     tokens_sampled = sum(episode["sampled"] for episode in sampled)
     version_sum = sum(episode["mean_version"] * episode["sampled"] for episode in sampled)
-    batches, slots, tokens, unshared = store.rows(
-        """SELECT count(*), total(rows * length), total(tokens), total(unshared)
-           FROM micro_batches WHERE step = ?""",
-        step,
-    )[0]
+    batches, slots, tokens, unshared = store.reports.micro_batch_totals(step)
     own = {
         "step": step,
         "time": time.time(),
@@ -36,6 +35,7 @@ def step_metrics(
         "reward": fmean(episode["reward"] for episode in episodes),
         "reward_std": pstdev(episode["reward"] for episode in episodes),
         "groups_with_spread": len({e["group_id"] for e in episodes if e["advantage"]}),
+        **reply_figures(episodes),
         "staleness_max": max((step - 1 - e["oldest_version"] for e in sampled), default=0),
         "staleness_mean": step - 1 - version_sum / tokens_sampled if tokens_sampled else 0.0,
         "depth": depth,
@@ -50,20 +50,6 @@ def step_metrics(
         **{name: value for name, value in sorted(trainer.items()) if name not in own},
         **{name: int(trainer.get(name, 0)) for name in ("compiles", "skipped_updates")},
     }
-
-
-Rows = Sequence[sqlite3.Row]
-
-
-def generated_since(store: RunStore, since: float) -> list[sqlite3.Row]:
-    """The training episodes, of any status, that were stored after this time."""
-    before = store.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
-    query = """SELECT status, reward, turns, tokens, sampled, seconds, counts, environment, state,
-                      episodes.id = (SELECT max(id) FROM episodes AS e WHERE e.group_id = groups.id)
-                          AS is_last
-               FROM episodes CROSS JOIN groups ON group_id = groups.id
-               WHERE episodes.id > ? AND evaluation IS NULL"""
-    return store.rows(query, before or 0)
 
 
 def episode_figures(trained: Rows, generated: Rows) -> dict[str, Any]:
@@ -115,6 +101,17 @@ def _sizes(rows: Rows) -> dict[str, float | None]:
         "tokens": mean("tokens"),
         "sampled_tokens": mean("sampled"),
         "seconds": mean("seconds"),
+        **reply_figures(rows),
+    }
+
+
+def reply_figures(rows: Rows) -> dict[str, float | None]:
+    """Each is None if no episode says, as none of format 1 does."""
+    replies = sum(row["replies"] or 0 for row in rows)
+    segments = [row["segments"] for row in rows if row["segments"] is not None]
+    return {
+        "cut_off_replies": sum(row["cut_off"] or 0 for row in rows) / replies if replies else None,
+        "segments_per_episode": fmean(segments) if segments else None,
     }
 
 

@@ -63,7 +63,9 @@ def _culprit(cause: str, wait: Mapping[str, Any]) -> str:
     environment, detail = wait["environment"], wait["detail"]
     if cause == "environment" and detail.startswith("tool "):
         return f", most of all the tool `{detail.removeprefix('tool ')}` of `{environment}`"
-    return f", most of all {'a free host of ' * (detail == 'no replica')}`{environment}`"
+    if detail == "no replica":
+        return f", most of all a free host of `{environment}`"
+    return f", most of all `{environment}`"
 
 
 def _what_to_scale(

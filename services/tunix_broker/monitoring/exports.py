@@ -12,13 +12,14 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from tunix_broker.store.reports import Series
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 
 TARGETS_FILE = "prometheus.json"
 Line = dict[str, Any]
-_PREFIXES = {"steps": "", "evaluations": "eval/"}
+_PREFIXES: dict[Series, str] = {"steps": "", "evaluations": "eval/"}
 
 
 def scalars(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
@@ -34,17 +35,17 @@ def scalars(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
 
 
 def new_lines(run_dir: Path, seen: dict[str, int]) -> Iterator[tuple[str, Line]]:
-    """Yields each line after the steps in `seen`, by table, with its prefix. Keeps `seen` current."""
+    """Yields each line after the steps in `seen`, by series, with its prefix. Keeps `seen` current."""
     with contextlib.closing(RunStore(run_dir)) as store:
-        for table, prefix in _PREFIXES.items():
-            # A row at a time: a query left open by an export that hangs would make the WAL grow.
-            query = f"SELECT step, metrics FROM {table} WHERE step > ? ORDER BY step LIMIT 1"
-            while (rows := store.rows(query, seen.get(table, -1))) and rows[0]["metrics"]:
-                yield prefix, json.loads(rows[0]["metrics"])
-                seen[table] = rows[0]["step"]
+        for series, prefix in _PREFIXES.items():
+            for step, metrics in store.reports.lines_after(series, seen.get(series, -1)):
+                yield prefix, json.loads(metrics)
+                seen[series] = step
 
 
 class TensorBoard:
+    """Appends each new step and evaluation to an event file in `RUN_DIR/tensorboard`."""
+
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._folder = run_dir / "tensorboard"
@@ -75,6 +76,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs each new step and evaluation to one wandb run, which a resumed run continues."""
+
     def __init__(self, config: RunConfig) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise InputError(
@@ -95,7 +98,7 @@ class WeightsAndBiases:
         config, settings = self._config, self._config.telemetry.wandb
         assert settings is not None
         with contextlib.closing(RunStore(config.run_dir)) as store:
-            began = store.value("SELECT min(time) FROM configs")
+            began = store.reports.began_at()
             recorded = store.config() or {}
         run = wandb.init(
             project=settings.project,

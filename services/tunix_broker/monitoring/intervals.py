@@ -22,6 +22,8 @@ Interval = tuple[float, float]
 
 
 class Stretch(NamedTuple):
+    """An interval with a cause: what was being waited for, and in which episode."""
+
     start: float
     end: float
     cause: str

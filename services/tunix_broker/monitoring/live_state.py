@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunix_broker.monitoring.intervals import cause_of
+from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.replicas import RecentMean
 from tunix_broker.run import Run
 from tunix_common.protos.broker_pb2 import WatchResponse
@@ -12,7 +13,10 @@ _MAX_EPISODES = 100
 
 
 class LiveState:
-    def __init__(self, run: Run, now: float) -> None:
+    """Takes the snapshots that `tunixctl status` shows. The latest is kept in `telemetry.db`."""
+
+    def __init__(self, run: Run, monitor: Monitor, now: float) -> None:
+        self._monitor = monitor
         self._run = run
         self._before = now
         self._workers_full = RecentMean()
@@ -24,9 +28,9 @@ class LiveState:
         full = bool(leases.workers) and admission.can_start and run.dispatcher.tasks_left
         if progress.state == WatchResponse.STATE_RUNNING:
             self._workers_full.add(full, max(now - self._before, 0))
-            run.monitor.forget_silent(since=now - _SILENT_SECONDS)
+            self._monitor.forget_silent(since=now - _SILENT_SECONDS)
         self._before = now
-        replicas = [replica.describe() for replica in run.monitor.replicas.values()]
+        replicas = [replica.describe() for replica in self._monitor.replicas.values()]
         return {
             "time": now,
             "state": WatchResponse.State.Name(progress.state).removeprefix("STATE_").lower(),
@@ -43,8 +47,8 @@ class LiveState:
         """The running episodes of the groups that could fill the open step, oldest first."""
         run, admission = self._run, self._run.admission
         groups = run.dispatcher.leases.groups
-        versions = [s.report.gauges.get("version", 0) for s in run.monitor.of("sampler")]
-        running = [e for worker in run.monitor.of("rollout") for e in worker.report.episodes]
+        versions = [s.report.gauges.get("version", 0) for s in self._monitor.of("sampler")]
+        running = [e for worker in self._monitor.of("rollout") for e in worker.report.episodes]
         awaited: list[dict[str, Any]] = []
         for episode in sorted(running, key=lambda episode: (episode.group, episode.index)):
             group = groups.get(episode.group)

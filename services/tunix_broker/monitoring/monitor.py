@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunix_broker.metrics.steps import environment_figures, episode_figures, generated_since
-from tunix_broker.monitoring.critical_path import awaited_path, published_at
+from tunix_broker.metrics.steps import environment_figures, episode_figures
+from tunix_broker.monitoring.critical_path import critical_path
 from tunix_broker.monitoring.intervals import Stretch, clip, explain, gaps, seconds_by_cause
 from tunix_broker.monitoring.replicas import ReplicaHistory
 from tunix_broker.store.run_store import RunStore
@@ -29,13 +29,15 @@ _log = logging.getLogger(__name__)
 
 
 class Monitor:
+    """Hears every replica's telemetry, and adds the causes of idle time to each step's metrics."""
+
     def __init__(self, config: RunConfig, store: RunStore) -> None:
         self._config = config
         self._store = store
         self.replicas: dict[str, ReplicaHistory] = {}
         self.unsaved: deque[StoredSpan] = deque(maxlen=_MAX_UNSAVED)
         self._path: list[Stretch] = []
-        """What the open step was waiting for, as far back as some sampler is not accounted for."""
+        """The recent critical path, kept until every sampler's idle time is matched to it."""
 
     def hear(self, report: ReportRequest) -> None:
         numbers = [report.time, report.clock_offset, *report.gauges.values()]
@@ -70,17 +72,17 @@ class Monitor:
 
     def _step_figures(self, applied: StepApplied) -> dict[str, Any]:
         store, step = self._store, applied.step
-        closed = store.value("SELECT closed FROM steps WHERE step = ?", step)
-        opened = store.value("SELECT closed FROM steps WHERE step = ?", step - 1) or 0
-        self._path = self._path[-_MAX_PATH:] + awaited_path(store, step, opened, closed)
+        reports = store.reports
+        opened, closed = reports.closed_at(step - 1), reports.closed_at(step)
+        self._path = self._path[-_MAX_PATH:] + critical_path(store, step, opened, closed)
         seconds, idle = self._trainer_time(applied.spans)
         samplers = self._sampler_time(closed)
         accounted = min((sampler.accounted for sampler in self.of("sampler")), default=closed)
         self._path = clip(self._path, accounted, closed)
 
-        trained = store.trained_episodes(step)
-        generated = generated_since(store, published_at(store, step - 1))
-        tokens = store.value("SELECT total(tokens) FROM micro_batches WHERE step = ?", step)
+        trained = reports.trained_episodes(step)
+        generated = reports.generated_since(reports.published_at(step - 1))
+        tokens = reports.micro_batch_totals(step)["tokens"]
         # Of a trainer's several hosts, only the first reports its FLOPs.
         first_hosts = [r for r in self.of("trainer") if "flops_per_token" in r.report.gauges]
         trainer = max(first_hosts or self.of("trainer"), key=lambda r: r.report.time, default=None)

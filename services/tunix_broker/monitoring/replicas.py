@@ -30,6 +30,8 @@ class RecentMean:
 
 
 class ReplicaHistory:
+    """A replica's latest report, its recent CPU use, and for a sampler the spans not yet counted."""
+
     def __init__(self, report: ReportRequest) -> None:
         self.report = report
         self.cpu = RecentMean()

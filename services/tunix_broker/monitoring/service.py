@@ -1,4 +1,4 @@
-"""Telemetry's gRPC face, and its writing.
+"""The broker's telemetry service, and the writing of what it learns.
 
 All of its disk and network work is done in threads, and a failure of that is logged and passed over.
 So a full disk or a stalled export loses telemetry, and holds up nothing else.
@@ -18,6 +18,7 @@ import grpc
 
 from tunix_broker.monitoring import exports
 from tunix_broker.monitoring.live_state import LiveState
+from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.views import read_view
 from tunix_broker.run import Run
 from tunix_broker.store.span_store import SpanWriter, StoredSpan
@@ -65,11 +66,13 @@ class _Writer:
 
 
 class TelemetryService(telemetry_pb2_grpc.TelemetryServiceServicer):
-    def __init__(self, config: RunConfig, run: Run, server: Server) -> None:
+    """Takes the replicas' reports, answers the console's questions, and keeps the exports current."""
+
+    def __init__(self, config: RunConfig, run: Run, monitor: Monitor, server: Server) -> None:
         self._config = config
         self._run = run
-        self._monitor = run.monitor
-        self._situation = LiveState(run, time.time())
+        self._monitor = monitor
+        self._situation = LiveState(run, monitor, time.time())
         self._spans = SpanWriter(config.run_dir, config.telemetry.max_spans)
         self._spans_writer = _Writer("telemetry.db")
         figures = exports.PrometheusFigures(config.run_dir, run.admission.published)

@@ -1,6 +1,5 @@
 """The run at a glance, as `tunixctl status` shows it."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -27,12 +26,12 @@ _NO_SITUATION = {
 def read_status(store: RunStore) -> dict[str, Any]:
     config = store.config() or {}
     environments = config.get("environments", [])
-    situation = read_note(store.run_dir, "situation") or dict(_NO_SITUATION)
+    situation = read_note(store, "situation") or dict(_NO_SITUATION)
     if situation["state"] == "running" and time.time() - situation["time"] > _STALE_SECONDS:
         situation["state"] = "stopped"
     if situation["state"] != "running":
         situation["waiting_for"] = []
-    steps = _last(store, "steps", _RECENT_STEPS)
+    steps = store.reports.last_metrics("steps", _RECENT_STEPS)
     # The first step also holds the start of the other services, and the first evaluation.
     recent = _sum_up([line for line in steps if line["step"] > 1] or steps)
     hosted = [environment["name"] for environment in environments if environment["class"]]
@@ -51,14 +50,9 @@ def read_status(store: RunStore) -> dict[str, Any]:
         "advice": advice,
         "recent": recent,
         "last_step": steps[-1] if steps else None,
-        "last_evaluation": next(iter(_last(store, "evaluations", 1)), None),
+        "last_evaluation": next(iter(store.reports.last_metrics("evaluations", 1)), None),
         "mix": _mix(store, environments),
     }
-
-
-def _last(store: RunStore, table: str, count: int) -> list[dict[str, Any]]:
-    query = f"SELECT metrics FROM {table} WHERE metrics IS NOT NULL ORDER BY step DESC LIMIT ?"
-    return [json.loads(metrics) for (metrics,) in reversed(store.rows(query, count))]
 
 
 def _sum_up(steps: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
@@ -104,8 +98,7 @@ def _add(parts: Sequence[dict[str, Any]], busy: str) -> tuple[float, float, dict
 
 
 def _mix(store: RunStore, environments: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    query = "SELECT environment, count(*) FROM groups WHERE step <= ? GROUP BY environment"
-    groups = Counter({row[0]: row[1] for row in store.rows(query, store.published())})
+    groups = Counter(store.reports.groups_trained(up_to_step=store.published()))
     weights = sum(environment["weight"] for environment in environments)
     return {
         e["name"]: {

@@ -1,67 +1,135 @@
-"""Turns the messages of one stream into events for the run, and holds a peer to their order."""
+"""The broker's side of its two streams: one with each rollout worker, and one with the trainer.
 
+A conversation checks each message, holds its peer to the order in `broker.proto`, and tells the run
+what has happened. A peer that breaks a rule is refused, and nothing else is affected.
+"""
+
+import logging
 from collections.abc import Callable
 
-from tunix_broker.protocol.refusals import Refused, Replaced
-from tunix_broker.protocol.validation import find_status_fault, find_trainer_fault
-from tunix_broker.run import Run, TrainerLink
+import grpc
+
+from tunix_broker.protocol.validation import find_fault, find_status_fault, find_trainer_fault
+from tunix_broker.run import Run
 from tunix_broker.scheduling.leases import Send
+from tunix_broker.training.feed import TrainerLink
 from tunix_common.protos.broker_pb2 import (
     CollectRequest,
     CollectResponse,
+    Hold,
+    Receipt,
+    Submit,
+    TrainerHello,
     TrainRequest,
     TrainResponse,
 )
 
+_log = logging.getLogger(__name__)
+
+
+class Refused(Exception):
+    """This peer cannot take part in the run. Its stream is ended with `code` and the message."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class Replaced(Refused):
+    """Another process has taken this one's place. It should exit, and may start as a new one."""
+
+    code = grpc.StatusCode.ABORTED
+
+
+class Superseded(Refused):
+    """A later stream has taken this one's place. The peer may connect again, as it may be its own."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+    def __init__(self) -> None:
+        super().__init__("A later stream is now the trainer's.")
+
 
 class WorkerConversation:
+    """One `Collect` stream. The worker reports its status and submits episodes, and is sent leases."""
+
     def __init__(self, run: Run, send: Send) -> None:
-        self._dispatcher = run.dispatcher
+        self._run = run
+        self._leases = run.dispatcher.leases
         self._send = send
         self._worker = ""
 
     def hear(self, request: CollectRequest) -> None:
         if fault := find_status_fault(request.status):
             raise Refused(f"The worker's status is refused: {fault}.")
-        leases = self._dispatcher.leases
         if not self._worker:
             if not request.status.worker:
                 raise Refused("The first message must be a WorkerStatus with a name.")
             self._worker = request.status.worker
-            leases.connect(request.status, self._send)
-        worker = leases.workers.get(self._worker)
+            self._leases.connect(request.status, self._send)
+        worker = self._leases.workers.get(self._worker)
         if worker is None or worker.send is not self._send:
             raise Replaced(f"Another worker has connected as `{self._worker}`.")
-        worker.break_silence()
+        worker.mark_alive()
         if request.HasField("submit"):
-            self._send(
-                CollectResponse(receipt=self._dispatcher.submit(self._worker, request.submit))
-            )
+            self._send(CollectResponse(receipt=self._receive(request.submit)))
         else:
-            worker.hear(request.status)
+            worker.update(request.status)
             if request.status.leaving:
                 worker.capacity = 0
-                leases.release_all(worker, lost=False)
+                self._leases.release_all(worker, lost=False)
+
+    def _receive(self, submit: Submit) -> Receipt:
+        """Stores the episode if it is new, sound, and played under its group's current lease."""
+        run, episode = self._run, submit.episode
+        receipt = Receipt(hold=Hold(group=episode.group, number=submit.lease), index=episode.index)
+        if run.store.has_episode(episode.group, episode.index):
+            return receipt
+        group = self._leases.groups.get(episode.group)
+        if group is None or (group.worker, group.lease) != (self._worker, submit.lease):
+            receipt.refusal = "its lease has ended"
+        elif episode.index not in group.missing:
+            receipt.refusal = "its group has no such episode"
+        elif fault := find_fault(
+            episode, range(group.version, run.admission.open_step), run.vocabulary, run.max_tokens
+        ):
+            _log.warning("refused episode %d of group %d: %s", episode.index, group.id, fault)
+            receipt.refusal = fault
+            self._leases.release(group)
+        else:
+            run.dispatcher.add_episode(group, episode)
+        return receipt
 
     def hang_up(self) -> None:
-        self._dispatcher.leases.disconnect(self._worker, self._send)
+        self._leases.disconnect(self._worker, self._send)
 
 
 class TrainerConversation:
+    """One `Train` stream. The trainer is sent micro-batches, and reports steps and checkpoints."""
+
     def __init__(self, run: Run, send: Callable[[TrainResponse | Refused], None]) -> None:
         self._run = run
         self._send = send
         self._link: TrainerLink | None = None
 
     def hear(self, request: TrainRequest) -> None:
+        run = self._run
         if request.HasField("hello") != (self._link is None):
             raise Refused("The first message, and only the first, must be a TrainerHello.")
-        if fault := find_trainer_fault(request, self._run.max_tokens):
+        if fault := find_trainer_fault(request, run.max_tokens, run.algorithm.columns):
             raise Refused(f"The trainer is refused: {fault}.")
         if self._link is None:
-            self._link = self._run.connect_trainer(request.hello, self._send)
+            self._link = self._admit(request.hello)
+        elif self._link is not run.trainer:
+            raise Superseded
         else:
-            self._run.hear_trainer(self._link, request)
+            run.hear_trainer(self._link, request)
+
+    def _admit(self, hello: TrainerHello) -> TrainerLink:
+        fencing = self._run.fencing
+        if reason := fencing.why_unfit(hello):
+            raise Refused(reason)
+        if not fencing.claim(hello.trainer):
+            raise Replaced("Another trainer has taken this one's place.")
+        return self._run.connect_trainer(hello, self._send, close=lambda: self._send(Superseded()))
 
     def hang_up(self) -> None:
         if self._link:

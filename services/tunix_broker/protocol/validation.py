@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tunix_broker.training.packing import message_bytes
+from tunix_broker.training.packing import targets_in_a_message
+from tunix_common.algorithms.base import Column
 from tunix_common.episodes import GRADED, NOT_SAMPLED
 from tunix_common.protos.broker_pb2 import Bucket, TrainRequest, WorkerStatus
-from tunix_common.protos.episode_pb2 import Episode, Segment, Span
+from tunix_common.protos.episode_pb2 import Episode, Reply, Segment, Span
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, parse_json
 
@@ -23,21 +24,18 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
         return "it has no status"
     if episode.HasField("reward") != (episode.status in GRADED):
         return "it must have a reward if and only if it was graded"
-    if not all(
-        abs(reward) <= _MAX_EPISODE_REWARD
-        for reward in (episode.reward, *episode.reward_parts.values())
-    ):
+    rewards = [episode.reward, *episode.reward_parts.values(), *(r.reward for r in episode.replies)]
+    if not all(abs(reward) <= _MAX_EPISODE_REWARD for reward in rewards):
         return f"a reward is not a number within ±{_MAX_EPISODE_REWARD:g}"
     if fault := _spans_fault(episode.spans):
         return fault
-    try:
-        messages = parse_json(episode.messages_json or "[]")
-    except ValueError as error:
-        return f"its messages cannot be read: {error}"
-    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-        return "its messages are not a JSON list of objects"
-    faults = (_segment_fault(s, versions, vocabulary, max_tokens) for s in episode.segments)
-    return next(filter(None, faults), None)
+    for messages_json in (episode.messages_json, *(s.messages_json for s in episode.segments)):
+        if fault := _messages_fault(messages_json):
+            return fault
+    for segment in episode.segments:
+        if fault := _segment_fault(segment, versions, vocabulary, max_tokens):
+            return fault
+    return _replies_fault(episode) if episode.replies else None
 
 
 def find_status_fault(status: WorkerStatus) -> str | None:
@@ -46,20 +44,26 @@ def find_status_fault(status: WorkerStatus) -> str | None:
     return None
 
 
-def find_trainer_fault(request: TrainRequest, max_tokens: int) -> str | None:
+def find_trainer_fault(
+    request: TrainRequest, max_tokens: int, columns: Sequence[Column]
+) -> str | None:
     reports = (request.applied, *request.hello.applied)
     if fault := _spans_fault(span for report in reports for span in report.spans):
         return fault
-    return _buckets_fault(request.hello.buckets, max_tokens) if request.HasField("hello") else None
+    if request.HasField("hello"):
+        return _buckets_fault(request.hello.buckets, max_tokens, columns)
+    return None
 
 
-def _buckets_fault(buckets: Sequence[Bucket], max_tokens: int) -> str | None:
+def _buckets_fault(
+    buckets: Sequence[Bucket], max_tokens: int, columns: Sequence[Column]
+) -> str | None:
     if not buckets or min(buckets[-1].length, buckets[-1].targets + 1) < max_tokens:
         return "its top bucket cannot hold rollout.max_episode_tokens"
     for bucket in buckets:
         if min(bucket.rows, bucket.length, bucket.targets) < 1:
             return "one of its buckets is empty"
-        if message_bytes(bucket, targets=max_tokens) > MAX_MESSAGE_BYTES:
+        if targets_in_a_message(bucket, columns) < max_tokens:
             return (
                 f"a micro-batch of {bucket.rows} rows of {bucket.length} tokens would pass the limit "
                 f"of {MAX_MESSAGE_BYTES:,} bytes in a message. Use smaller train.buckets"
@@ -92,4 +96,38 @@ def _segment_fault(
     logprobs = unpack_floats(segment.logprobs)[sampled]
     if not np.all(np.isfinite(logprobs) & (logprobs < 1e-2)):
         return "a sampled token's logprob is positive or not finite"
+    return None
+
+
+def _messages_fault(messages_json: str) -> str | None:
+    try:
+        messages = parse_json(messages_json) if messages_json else []
+    except ValueError as error:
+        return f"its messages cannot be read: {error}"
+    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+        return "its messages are not a JSON list of objects"
+    return None
+
+
+def _replies_fault(episode: Episode) -> str | None:
+    sampled = [unpack_ints(segment.versions) != NOT_SAMPLED for segment in episode.segments]
+    covered = [np.zeros(len(flags), np.int32) for flags in sampled]
+    for place, reply in enumerate(episode.replies):
+        if not 0 <= reply.segment < len(sampled):
+            return "a reply is in no segment"
+        if not 0 < reply.start < reply.end <= len(sampled[reply.segment]) or reply.message < 0:
+            return "a reply's place is outside its segment"
+        if reply.HasField("parent") and not 0 <= reply.parent < place:
+            return "a reply's parent is not an earlier reply"
+        if reply.finish not in (Reply.FINISH_STOP, Reply.FINISH_LENGTH):
+            return "a reply does not say why it ended"
+        covered[reply.segment][reply.start : reply.end] += 1
+    # An episode that failed may end in the middle of a reply, and has no reward.
+    if episode.status not in GRADED:
+        return None
+    if not all(map(np.array_equal, covered, sampled)):
+        return "its replies do not hold each sampled token exactly once"
+    rewards = [reply.reward for reply in episode.replies]
+    if abs(sum(rewards) - episode.reward) > 1e-9 * (1 + sum(map(abs, rewards))):
+        return "its replies' rewards do not add up to its own"
     return None

@@ -11,14 +11,20 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Admission:
+    """The staleness rule, as pure bookkeeping. A group takes a place from its start until its step is
+    published.
+    """
+
     size: int
     """Groups in a step."""
     max_staleness: int
     depth: int
+    """How many steps' groups may be started ahead of the next step's."""
     wait_for_stragglers: bool
     last_step: int | None = None
     published: int = 0
     open_step: int = 1
+    """The step that finished groups join. Earlier ones are closed, though perhaps not published."""
     joined: int = 0
     """Groups in the open step."""
     due: dict[int, int] = field(default_factory=dict)
@@ -50,6 +56,7 @@ class Admission:
         self.finished.add(group)
 
     def give_back(self, group: int) -> None:
+        """Frees the place of a group that will not be trained."""
         del self.due[group]
 
     def join_next(self) -> int | None:
@@ -66,6 +73,7 @@ class Admission:
         return group
 
     def _others_keep_a_place(self, group: int) -> bool:
+        """Whether, if this group joins now, all that are due earlier still fit by their due steps."""
         earlier = Counter(due for due in self.due.values() if due < self.due[group])
         needed = 0
         for due in sorted(earlier):
@@ -105,7 +113,10 @@ class AutoDepth:
     _steps_behind: int = 0
 
     def observe(self, seconds: float, trainer_waits: bool, held: bool, sampler_load: float) -> None:
-        """Accounts for a stretch of time. `held` says that the depth kept groups from starting."""
+        """Raises the depth if the trainer waits while samplers have room.
+
+        `held` says that the depth kept groups from starting during these seconds.
+        """
         if not trainer_waits:
             return
         self._steps_behind = 0
@@ -116,7 +127,7 @@ class AutoDepth:
             self.depth = min(self.depth + 1, self.limit)
 
     def published(self, whole_step_waits: bool) -> None:
-        """Accounts for a step. `whole_step_waits` says that the next one was closed already."""
+        """Lowers the depth if, step after step, the next one was already closed and waiting."""
         self._steps_behind = self._steps_behind + 1 if whole_step_waits else 0
         # A straggler's end closes up to depth + 1 steps at once. Only a longer backlog is a surplus.
         if self._steps_behind > self.depth + 1:

@@ -1,10 +1,8 @@
 """Takes groups from their start to their end: leases them out, stores and grades what comes back."""
 
-import logging
 import zlib
 from collections import Counter
 
-from tunix_broker.protocol.validation import find_fault
 from tunix_broker.scheduling.admission import Admission
 from tunix_broker.scheduling.evaluations import Evaluations
 from tunix_broker.scheduling.leases import Leases
@@ -13,41 +11,48 @@ from tunix_broker.store.records import Group
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks import Mix
 from tunix_broker.tasks.inputs import Inputs
-from tunix_common.algorithms.chosen import Grading
+from tunix_common.algorithms.base import Algorithm
 from tunix_common.config import RunConfig
-from tunix_common.protos.broker_pb2 import Hold, Receipt, Submit
 from tunix_common.protos.episode_pb2 import Episode
 
 MAX_LOST_LEASES = 10
 """A group that has lost this many leases is taken to be what kills its workers."""
 
-_log = logging.getLogger(__name__)
-
 
 class Dispatcher:
+    """Starts groups as admission allows, and ends each when its last episode is stored.
+
+    A training group ends as `finished`, with advantages, and then waits to join a step. One that ends
+    as `failed` or `filtered` gives its place in admission to the next task.
+    """
+
     def __init__(
-        self, config: RunConfig, store: RunStore, inputs: Inputs, admission: Admission
+        self,
+        config: RunConfig,
+        store: RunStore,
+        inputs: Inputs,
+        admission: Admission,
+        algorithm: Algorithm,
     ) -> None:
         self._config = config
         self._store = store
-        self._vocabulary = inputs.vocabulary
+        self._algorithm = algorithm
         self._admission = admission
         self._next_id = store.next_group_id()
         self._environments = {environment.name for environment in config.environments}
-        running = store.groups("running")
+        running = store.running_groups()
         for group in running:
             if group.environment not in self._environments:
                 group.worker = None
         self.leases = Leases(config.pipeline.lease_timeout, running)
         self.mix = Mix(config, inputs.tasks, store.groups_started())
         self.evaluations = Evaluations(config, store, inputs.eval_tasks, running)
-        self.grading = Grading(config.train)
         self.filtered = FilteredGroups(config)
         self._failures = FailedGroups()
 
     @property
     def tasks_left(self) -> bool:
-        """Giving up on the filter ends a run as its last task would, with a checkpoint."""
+        """Also False once too many groups were filtered, so that the run saves before it stops."""
         return self.mix.tasks_left and not self.filtered.too_many
 
     def skip(self, environments: set[str]) -> None:
@@ -94,44 +99,23 @@ class Dispatcher:
             due=self._admission.start(self._next_id),
         )
 
-    def submit(self, worker: str, submit: Submit) -> Receipt:
-        episode = submit.episode
-        receipt = Receipt(hold=Hold(group=episode.group, number=submit.lease), index=episode.index)
-        if self._store.has_episode(episode.group, episode.index):
-            return receipt
-        group = self.leases.groups.get(episode.group)
-        if group is None or (group.worker, group.lease) != (worker, submit.lease):
-            receipt.refusal = "its lease has ended"
-        elif episode.index not in group.missing:
-            receipt.refusal = "its group has no such episode"
-        elif fault := find_fault(
-            episode,
-            range(group.version, self._admission.open_step),
-            self._vocabulary,
-            self._config.rollout.max_episode_tokens,
-        ):
-            _log.warning("refused episode %d of group %d: %s", episode.index, group.id, fault)
-            receipt.refusal = fault
-            self.leases.release(group)
-        else:
-            self._add_episode(group, episode)
-        return receipt
-
     def _give_up_if_hopeless(self, group: Group) -> bool:
+        """If the group cannot be played, stores an error for each episode that it lacks."""
         if group.environment not in self._environments:
             error = "its environment was taken out of the run file"
         elif group.environment in self.mix.skipped:
             error = "its environment was absent for longer than faults.outage_limit"
-        elif group.losses >= MAX_LOST_LEASES:
-            error = f"its rollout worker was lost, or its result refused, {group.losses} times"
+        elif group.lost_leases >= MAX_LOST_LEASES:
+            error = f"its rollout worker was lost, or its result refused, {group.lost_leases} times"
         else:
             return False
         for index in sorted(group.missing):
             episode = Episode(group=group.id, index=index, status=Episode.STATUS_ERROR, error=error)
-            self._add_episode(group, episode)
+            self.add_episode(group, episode)
         return True
 
-    def _add_episode(self, group: Group, episode: Episode) -> None:
+    def add_episode(self, group: Group, episode: Episode) -> None:
+        """Stores one of the group's missing episodes. The last one ends the group."""
         self._store.add_episode(episode)
         self.leases.end_episode(group, episode.index)
         if not group.missing:
@@ -161,17 +145,17 @@ class Dispatcher:
 
     def _grade(self, group: Group, by_index: dict[int, float]) -> None:
         rewards = list(by_index.values())
-        if self.grading.keeps(rewards):
-            advantages = self.grading.advantages(rewards)
+        advantages = self._algorithm.advantages(rewards)
+        if advantages is None:
+            self._store.end_group(group.id, "filtered", {})
+            self._admission.give_back(group.id)
+            self.filtered.add(group.environment, rewards)
+        else:
             self._store.end_group(
                 group.id, "finished", dict(zip(by_index, advantages, strict=True))
             )
             self._admission.finish(group.id)
             self.filtered.clear()
-        else:
-            self._store.end_group(group.id, "filtered", {})
-            self._admission.give_back(group.id)
-            self.filtered.add(group.environment, rewards)
 
     def explain_failures(self, at_least: int = MAX_FAILED_GROUPS) -> str | None:
         """Says which environment's groups have all been failing, with counts by cause."""

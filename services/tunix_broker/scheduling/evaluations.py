@@ -16,11 +16,15 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Evaluation:
+    """How many of its groups have started, by environment, and how many are still running."""
+
     started: Counter[str]
     running: int
 
 
 class Evaluations:
+    """The evaluations under way. Each plays one group for every held-out task, and trains on none."""
+
     def __init__(
         self,
         config: RunConfig,

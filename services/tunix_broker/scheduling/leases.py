@@ -16,6 +16,8 @@ _MAX_PATIENCE = 8
 
 @dataclass
 class WorkerState:
+    """What the broker knows of one rollout worker. `send` is None while it is not connected."""
+
     name: str
     send: Send | None = None
     capacity: int = 0
@@ -26,28 +28,32 @@ class WorkerState:
     cut_off_seconds: float = 0
     """For how long it has lacked a service that another worker can reach."""
     patience: int = 1
-    """Multiplies the lease timeout. It doubles each time that the worker was given up too soon."""
+    """Multiplies the lease timeout. It doubles whenever a worker that was given up comes back."""
     given_up: bool = False
+    """Whether its leases were taken back because it was silent."""
     groups: set[int] = field(default_factory=set)
     episodes: int = 0
 
     @property
-    def out_of_reach(self) -> set[str | None]:
-        """The environments that it cannot reach, and None if it has no sampler."""
-        return {*self.absent_environments, *([None] if self.no_sampler else [])}
+    def out_of_reach(self) -> set[str]:
+        """The services that it cannot reach."""
+        services = {f"environment {name}" for name in self.absent_environments}
+        return services | {"sampler"} if self.no_sampler else services
 
-    def break_silence(self) -> None:
+    def mark_alive(self) -> None:
         if self.given_up:
             self.patience = min(2 * self.patience, _MAX_PATIENCE)
         self.silent_seconds, self.given_up = 0, False
 
-    def hear(self, status: WorkerStatus) -> None:
+    def update(self, status: WorkerStatus) -> None:
         self.capacity, self.sampler_load = status.capacity, status.sampler_load
         self.no_sampler = status.no_sampler
         self.absent_environments = frozenset(status.absent_environments)
 
 
 class Leases:
+    """The running groups, the workers, and which worker holds which group."""
+
     def __init__(self, timeout: float, running: Iterable[Group]) -> None:
         self._timeout = timeout
         self.groups: dict[int, Group] = {}
@@ -81,7 +87,7 @@ class Leases:
     def expire(self, seconds: float) -> None:
         """Lets time pass, and takes back the leases of workers that have been silent too long.
 
-        While no other worker could take them, they stay: theirs may only be slow or cut off.
+        A worker keeps its leases while no other is alive to take them, as it may only be slow.
         """
         for worker in self.workers.values():
             worker.silent_seconds += seconds
@@ -95,11 +101,14 @@ class Leases:
         self._relieve_cut_off_workers(seconds)
 
     def _relieve_cut_off_workers(self, seconds: float) -> None:
-        """A fault that only one worker sees is no outage, so nothing else would end its wait."""
-        views = [worker.out_of_reach for worker in self.live_workers if worker.capacity]
+        """If a worker cannot reach a service that another worker can, its groups are taken back.
+
+        The service is up, so `faults.outage_limit` would never end their wait.
+        """
+        others_lack = [worker.out_of_reach for worker in self.live_workers if worker.capacity]
         for worker in self.workers.values():
             lacks = worker.out_of_reach
-            cut_off = bool(lacks) and any(view < lacks for view in views)
+            cut_off = bool(lacks) and any(other < lacks for other in others_lack)
             worker.cut_off_seconds = worker.cut_off_seconds + seconds if cut_off else 0
             if worker.cut_off_seconds > self._timeout:
                 self.release_all(worker, lost=False)
@@ -137,7 +146,7 @@ class Leases:
             self.release(self.groups[group], lost=lost)
 
     def release(self, group: Group, *, lost: bool = True) -> None:
-        """Ends the group's lease. One that is not `lost` is not held against the group."""
+        """Ends the group's lease. Only one that was `lost` counts toward giving the group up."""
         assert group.worker is not None
         worker = self.workers[group.worker]
         if worker.send:
@@ -145,9 +154,10 @@ class Leases:
         worker.groups.remove(group.id)
         worker.episodes -= len(group.missing)
         group.worker = None
-        # A group that was waiting out an outage cannot be what its worker died of.
+        # A group that was only waiting for an absent service cannot have crashed its worker.
         waiting = worker.no_sampler or group.environment in worker.absent_environments
-        group.losses += lost and not waiting
+        if lost and not waiting:
+            group.lost_leases += 1
         self.unleased.add(group.id)
 
     def end_episode(self, group: Group, index: int) -> None:

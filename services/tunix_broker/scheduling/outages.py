@@ -10,6 +10,8 @@ _log = logging.getLogger(__name__)
 
 
 class Outages:
+    """Applies `faults.outage_limit` and `faults.on_outage` to the services that have no replica up."""
+
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._environments = {e.name: f"environment `{e.name}`" for e in config.environments}
@@ -32,9 +34,12 @@ class Outages:
             )
             self._count(service, absent, seconds)
             skip = self._config.faults.on_outage == "skip" and self._is_overdue(service)
-            if skip != (name in self.skipped):
-                _log.warning("%s is %s", service, "absent, and is skipped" if skip else "back")
-                self.skipped ^= {name}
+            if skip and name not in self.skipped:
+                self.skipped.add(name)
+                _log.warning("%s is absent, and is skipped", service)
+            elif name in self.skipped and not skip:
+                self.skipped.remove(name)
+                _log.warning("%s is back", service)
 
     def explain(self) -> str | None:
         """Says why the run cannot wait any longer, if so."""

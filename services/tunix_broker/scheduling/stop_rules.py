@@ -31,7 +31,7 @@ class FailedGroups:
         self._failed: dict[_Series, dict[int, Counter[str]]] = defaultdict(dict)
 
     def add(self, group: Group, causes: Counter[str]) -> None:
-        # An evaluation ends by itself, so only the first is watched, as a check on its tasks.
+        # Later evaluations are not watched: they end by themselves, and the first checked their tasks.
         if not group.evaluation and group.id > self._last_good.get(_series(group), -1):
             self._failed[_series(group)][group.id] = causes
 
@@ -39,7 +39,8 @@ class FailedGroups:
         if not good.evaluation:
             series = _series(good)
             self._failed.pop(series, None)
-            # Held-out tasks are not shuffled, so the bad ones may all lie together.
+            # Held-out tasks are not shuffled, so many bad ones may come in a row. One good group
+            # therefore clears an evaluation for good.
             place = good.id if good.evaluation is None else math.inf
             self._last_good[series] = max(self._last_good.get(series, -1), place)
 
@@ -49,13 +50,13 @@ class FailedGroups:
             if len(failed) < at_least:
                 continue
             started = sorted([*failed, *(g.id for g in running if _series(g) == series)])
-            rows = itertools.groupby(started, failed.__contains__)
-            row = max((list(ids) for have_failed, ids in rows if have_failed), key=len)
-            if len(row) >= at_least:
-                causes = sum((failed[group] for group in row), Counter()).most_common(5)
+            streaks = itertools.groupby(started, failed.__contains__)
+            streak = max((list(ids) for have_failed, ids in streaks if have_failed), key=len)
+            if len(streak) >= at_least:
+                causes = sum((failed[group] for group in streak), Counter()).most_common(5)
                 lines = "".join(f"\n  {count} x {cause}" for cause, count in causes)
                 kind = "groups" if series[1] is None else "evaluation groups"
-                return f"The last {len(row)} {kind} of `{series[0]}` all failed:{lines}"
+                return f"The last {len(streak)} {kind} of `{series[0]}` all failed:{lines}"
         return None
 
 

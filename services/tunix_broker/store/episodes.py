@@ -1,42 +1,35 @@
-"""Reads stored episodes in the form that users see."""
+"""Reads stored episodes in the form that users see, which `tunixctl episodes --json` prints."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tunix_broker.store.run_store import RunStore
 from tunix_common.episodes import NOT_SAMPLED
-from tunix_common.protos.episode_pb2 import Episode, Segment
+from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
+
+Json = dict[str, Any]
+
+_FINISHES = {Reply.FINISH_STOP: "stop", Reply.FINISH_LENGTH: "length"}
 
 
 def read_episodes(
-    store: RunStore,
-    *,
-    step: int | None = None,
-    split: str | None = None,
-    last: int | None = None,
-) -> Iterator[dict[str, Any]]:
-    """Yields episodes in the order in which they were stored; with `last`, only the last so many.
-
-    No query stays open at a yield: behind a paused reader, a live run's WAL would grow without end.
-    """
-    chosen = """SELECT episodes.id FROM episodes JOIN groups ON group_id = groups.id
-                WHERE (:step IS NULL OR step = :step OR evaluation = :step)
-                  AND (:split IS NULL OR (evaluation IS NULL) = (:split = 'train'))
-                ORDER BY episodes.id DESC LIMIT :last"""
-    query = """SELECT episodes.*, episode, environment, task_json, evaluation, step
-               FROM episodes JOIN groups ON group_id = groups.id JOIN bodies ON bodies.id = episodes.id
-               WHERE episodes.id = ?"""
+    store: RunStore, *, step: int | None = None, split: str | None = None, last: int | None = None
+) -> Iterator[Json]:
+    """Yields episodes in the order in which they were stored; with `last`, only the last so many."""
     published = store.published()
-    values = {"step": step, "split": split, "last": -1 if last is None else last}
-    for id in reversed([id for (id,) in store.db.execute(chosen, values)]):
-        (row,) = store.rows(query, id)
-        episode = Episode.FromString(row["episode"])
+    for id in store.reports.episode_ids(step, split, last):
+        row, episode = store.reports.episode_figures(id), store.episode(id)
         trained = row["advantage"] is not None and 0 < (row["step"] or 0) <= published
+        conversation = conversation_of(episode)
+        for described, segment in zip(conversation["segments"], episode.segments, strict=True):
+            described |= _arrays(segment)
         yield {
             "environment": row["environment"],
-            "task": json.loads(row["task_json"]),
+            "task": json.loads(store.task_json(row["group_id"])),
             "split": "train" if row["evaluation"] is None else "eval",
             "group": row["group_id"],
             "index": row["idx"],
@@ -50,17 +43,69 @@ def read_episodes(
             "turns": row["turns"],
             "attempts": row["attempts"],
             "seconds": row["seconds"],
-            "messages": json.loads(episode.messages_json or "[]"),
-            "segments": [_segment(segment) for segment in episode.segments],
+            **conversation,
         }
 
 
-def read_body(store: RunStore, id: int) -> Episode:
-    """The episode with this row id, as its worker sent it."""
-    return Episode.FromString(store.value("SELECT episode FROM bodies WHERE id = ?", id))
+def conversation_of(episode: Episode) -> Json:
+    """The episode's `messages`, `replies` and `segments`, without the segments' tokens."""
+    return {
+        "messages": (messages := _messages(episode.messages_json or "[]")),
+        "replies": [_reply(reply) for reply in episode.replies]
+        or _inferred_replies(episode, messages),
+        "segments": [
+            {"messages": _messages(segment.messages_json) if segment.messages_json else None}
+            for segment in episode.segments
+        ],
+    }
 
 
-def _segment(segment: Segment) -> dict[str, list[Any]]:
+def _messages(text: str) -> list[Json]:
+    # NaN and the infinities become text, since strict readers of JSON refuse them.
+    return list(json.loads(text, parse_constant=str))
+
+
+def _reply(reply: Reply) -> Json:
+    return {
+        "segment": reply.segment,
+        "start": reply.start,
+        "end": reply.end,
+        "parent": reply.parent if reply.HasField("parent") else None,
+        "message": reply.message,
+        "text": reply.text,
+        "finish": _FINISHES[reply.finish],
+        "reward": reply.reward,
+    }
+
+
+def _inferred_replies(episode: Episode, messages: list[Json]) -> list[Json]:
+    """For an episode that was stored without replies, as in format 1: each run of sampled tokens.
+
+    Why they ended is not known, and the last gets the whole reward. Only the last segment's have a
+    text, which comes from the agent's last messages in the assistant's role.
+    """
+    replies: list[Json] = []
+    in_segment: list[Json] = []
+    for place, segment in enumerate(episode.segments):
+        sampled = unpack_ints(segment.versions) != NOT_SAMPLED
+        edges = np.flatnonzero(np.diff(sampled, prepend=False, append=False))
+        in_segment = []
+        for start, end in edges.reshape(-1, 2).tolist():
+            parent = len(replies) - 1 if in_segment else None
+            reply: Json = {"segment": place, "start": start, "end": end, "parent": parent}
+            reply |= {"message": None, "text": None, "finish": None, "reward": 0.0}
+            replies.append(reply)
+            in_segment.append(reply)
+    # An episode that failed may have stopped before its agent was given the last reply.
+    if replies and episode.HasField("reward"):
+        replies[-1]["reward"] = episode.reward
+        spoken = [place for place, m in enumerate(messages) if m.get("role") == "assistant"]
+        for reply, place in zip(reversed(in_segment), reversed(spoken), strict=False):
+            reply |= {"message": place, "text": messages[place].get("content")}
+    return replies
+
+
+def _arrays(segment: Segment) -> Json:
     versions = [None if v == NOT_SAMPLED else v for v in unpack_ints(segment.versions).tolist()]
     logprobs = zip(unpack_floats(segment.logprobs).tolist(), versions, strict=True)
     return {

@@ -1,5 +1,6 @@
 """Mirrors the log's metrics into JSON Lines files, where each step stands exactly once."""
 
+from tunix_broker.store.reports import Series
 from tunix_broker.store.run_store import RunStore
 
 METRICS_FILE = "metrics.jsonl"
@@ -7,9 +8,11 @@ EVALS_FILE = "evals.jsonl"
 
 
 class Journal:
-    def __init__(self, store: RunStore, table: str, file: str) -> None:
+    """One of the two files. It is only a copy, for people and for other tools."""
+
+    def __init__(self, store: RunStore, series: Series, file: str) -> None:
         self._store = store
-        self._table = table
+        self._series = series
         self._path = store.run_dir / file
         self._step = -1
         # A crash can fall between the commit and the append, so each start writes the file anew.
@@ -25,10 +28,7 @@ class Journal:
 
     def _new_lines(self) -> str:
         lines = []
-        query = f"SELECT step, metrics FROM {self._table} WHERE step > ? ORDER BY step"
-        for step, metrics in self._store.rows(query, self._step):
-            if metrics is None:
-                break
+        for step, metrics in self._store.reports.lines_after(self._series, self._step):
             self._step = step
             lines.append(metrics + "\n")
         return "".join(lines)

@@ -1,10 +1,19 @@
-"""A group, from its first lease until all its episodes have ended."""
+"""What the store keeps of a group and of a micro-batch, as the rest of the broker handles them."""
 
+import sqlite3
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tunix_common.protos.broker_pb2 import Bucket
+
+Row = sqlite3.Row
+"""A result of a query, whose values are read by column name. `migrations/` describes the columns."""
 
 
 @dataclass
 class Group:
+    """The episodes of one task that are compared with each other, until all of them have ended."""
+
     id: int
     environment: str
     task_json: str
@@ -17,8 +26,27 @@ class Group:
     evaluation: int | None = None
     """For an evaluation group: the step after which its evaluation began."""
     lease: int = 0
+    """The number of its latest lease."""
     worker: str | None = None
+    """The rollout worker that holds that lease, if it is still valid."""
     missing: set[int] = field(default_factory=set)
     """The episodes that are not stored yet."""
-    losses: int = 0
-    """How often this broker has seen a lease of it lost."""
+    lost_leases: int = 0
+    """How many of its leases this broker process has seen lost."""
+
+
+class SegmentKey(NamedTuple):
+    """Names one segment of a stored episode."""
+
+    group: int
+    episode: int
+    """The episode's index in its group."""
+    segment: int
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """Which segments are in which row of a micro-batch. Its arrays can be built again from this."""
+
+    bucket: Bucket
+    rows: list[list[SegmentKey]]

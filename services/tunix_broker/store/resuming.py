@@ -4,13 +4,14 @@ A new version governs the steps after the last checkpoint, because those are the
 trainer computes.
 """
 
+import contextlib
 import json
-import time
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from tunix_broker.store.database import NoRun
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import TUNABLE, Keys, differences, recipe
@@ -24,32 +25,28 @@ def keys_of(config: RunConfig) -> dict[str, Any]:
 
 
 def record_config(store: RunStore, config: RunConfig) -> None:
-    check_changes(store, config)
+    _check_changes(store, config)
     keys, model = keys_of(config), _fingerprint(config.model)
-    if (keys, model) != (store.config(), _recorded_fingerprint(store)):
-        first_step = (store.last_checkpoint() or [0])[0] + 1
-        store.db.execute(
-            "INSERT INTO configs (time, first_step, model, json) VALUES (?, ?, ?, ?)",
-            (time.time(), first_step, model, json.dumps(keys)),
-        )
+    if (keys, model) != (store.config(), store.model_fingerprint()):
+        store.add_config(keys, model, first_step=store.saved_step() + 1)
 
 
-def keys_at(store: RunStore, step: int) -> dict[str, Any]:
-    """The version of the run file that governs this step."""
-    query = "SELECT json FROM configs WHERE first_step <= ? ORDER BY rowid DESC"
-    return dict(json.loads(store.value(query, step)))
+def check_resumable(config: RunConfig) -> None:
+    """Refuses a run file that the run in `run_dir` rules out, before the folder is migrated."""
+    with contextlib.suppress(NoRun), contextlib.closing(RunStore(config.run_dir)) as store:
+        _check_changes(store, config)
 
 
 def changes_since(store: RunStore, version: int, current: Keys) -> list[str]:
     """The keys in which the `current` recipe differs from that of any step after `version`."""
-    starts = store.rows("SELECT first_step FROM configs WHERE first_step > ?", version)
-    steps = {version + 1, *(step for (step,) in starts)} if starts else set()
-    return sorted({key for s in steps for key in differences(recipe(keys_at(store, s)), current)})
+    starts = store.config_changes(after=version)
+    steps = {version + 1, *starts} if starts else set()
+    return sorted({key for s in steps for key in differences(recipe(store.config_at(s)), current)})
 
 
-def check_changes(store: RunStore, config: RunConfig) -> None:
+def _check_changes(store: RunStore, config: RunConfig) -> None:
     old = store.config()
-    if old is None or not store.value("SELECT 1 FROM episodes WHERE reward IS NOT NULL"):
+    if old is None or not store.has_graded_episode():
         return
     new = keys_of(config)
     before, after = recipe(old), recipe(new)
@@ -59,7 +56,7 @@ def check_changes(store: RunStore, config: RunConfig) -> None:
         for key in differences(before, after)
         if key not in TUNABLE
     ]
-    if _fingerprint(config.model) != _recorded_fingerprint(store):
+    if _fingerprint(config.model) != store.model_fingerprint():
         problems.append(
             f"model: {config.model} does not hold the model that the run began with, "
             f"from {old['model']}."
@@ -69,8 +66,8 @@ def check_changes(store: RunStore, config: RunConfig) -> None:
             f"rollout.max_episode_tokens cannot fall below {longest}: stored episodes may be "
             "that long."
         )
-    query = "SELECT 1 FROM groups WHERE due IS NOT NULL AND state IN ('running', 'finished')"
-    if store.value(query) or store.groups_in(store.published() + 1):
+    not_in_a_step = store.due_steps("running") | store.due_steps("finished")
+    if not_in_a_step or store.groups_in(store.published() + 1):
         problems += _tightened(old["pipeline"], new["pipeline"])
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
@@ -90,10 +87,6 @@ def _tightened(old: Keys, new: Keys) -> list[str]:
         for key in tighter
         if tighter[key]
     ]
-
-
-def _recorded_fingerprint(store: RunStore) -> str | None:
-    return store.value("SELECT model FROM configs ORDER BY rowid DESC")
 
 
 def _fingerprint(model: str) -> str:

@@ -1,63 +1,42 @@
-"""The run's log, in SQLite: the one record from which everything else can be rebuilt.
+"""The run's log: the one record from which everything else can be rebuilt.
 
-Writes gather in a transaction until `commit`, and nobody is told of one before that.
+These are the reads and writes that training depends on. Queries that only serve figures and views
+are in `reports`. Writes gather in a transaction, and no peer is told of one before `commit`.
 """
 
 import json
-import sqlite3
 import time
-from collections.abc import Iterator
-from importlib import resources
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunix_broker.store.records import Group
-from tunix_broker.training.packing import BatchLayout
+from tunix_broker.store.blobs import Blobs, TableBlobs
+from tunix_broker.store.database import Database, digest
+from tunix_broker.store.records import BatchLayout, Group, Row, SegmentKey
+from tunix_broker.store.reports import Reports
 from tunix_common.episodes import NOT_SAMPLED, status_name
-from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_common.protos.episode_pb2 import Episode
+from tunix_common.protos.episode_pb2 import Episode, Reply
 from tunix_common.rpc.arrays import unpack_ints
 
-FORMAT_VERSION = 1
-DATABASE_FILE = "run.db"
-PAGE_BYTES = 16384
-
-_GROUP_COLUMNS = "id, environment, task_json, seed, size, version, due, evaluation, lease, worker"
+_GROUP_FIELDS = (
+    *("id", "environment", "seed", "size", "version"),
+    *("due", "evaluation", "lease", "worker"),
+)
 
 
 class RunStore:
+    """A run folder's database. The broker opens it to write, and anyone else only to read."""
+
     def __init__(self, run_dir: Path, *, write: bool = False) -> None:
         self.run_dir = run_dir
-        path = run_dir.absolute() / DATABASE_FILE
-        if not write and not path.is_file():
-            raise InputError(f"{run_dir} is not a run folder: it has no {DATABASE_FILE}.")
-        try:
-            self.db = sqlite3.connect(f"{path.as_uri()}?mode={'rwc' if write else 'ro'}", uri=True)
-            self.db.row_factory = sqlite3.Row
-            if write:
-                self._prepare()
-            version = self.value("PRAGMA user_version")
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"{path} cannot be opened: {error}.") from error
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{run_dir} has format version {version}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade tunix-platform."
-            )
-
-    def _prepare(self) -> None:
-        # Each page costs four system calls on its way to the file, and a long episode has many.
-        self.db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
-        self.db.execute("PRAGMA journal_mode = WAL")
-        self.db.execute("PRAGMA synchronous = FULL")
-        if self.value("PRAGMA user_version") == 0:
-            schema = resources.files(__package__).joinpath("schema.sql").read_text()
-            self.db.executescript(
-                f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-            )
+        self.db = Database(run_dir, write=write)
+        """For this package alone."""
+        self.reports = Reports(self.db)
+        self._bodies: Blobs = TableBlobs(self.db, "bodies", "id", "episode")
+        self._tasks: Blobs = TableBlobs(self.db, "tasks", "digest", "json")
 
     def commit(self) -> None:
         self.db.commit()
@@ -65,120 +44,125 @@ class RunStore:
     def close(self) -> None:
         self.db.close()
 
-    def rows(self, query: str, *values: Any) -> list[sqlite3.Row]:
-        return self.db.execute(query, values).fetchall()
+    # Versions of the run file
 
-    def value(self, query: str, *values: Any) -> Any:
-        """The first column of the first row, or None."""
-        row = self.db.execute(query, values).fetchone()
-        return row[0] if row else None
-
-    def _insert(self, table: str, **columns: Any) -> int | None:
-        marks = ", ".join("?" * len(columns))
-        query = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
-        return self.db.execute(query, tuple(columns.values())).lastrowid
-
-    # The run file
+    def add_config(self, keys: Mapping[str, Any], model: str, first_step: int) -> None:
+        """`model` is the model's fingerprint. The keys govern `first_step` and the steps after it."""
+        self.db.insert(
+            "configs", time=time.time(), first_step=first_step, model=model, json=json.dumps(keys)
+        )
 
     def config(self) -> dict[str, Any] | None:
         """The run file as the broker last started with it."""
-        text = self.value("SELECT json FROM configs ORDER BY rowid DESC")
+        text = self.db.value("SELECT json FROM configs ORDER BY rowid DESC")
         return json.loads(text) if text else None
+
+    def config_at(self, step: int) -> dict[str, Any]:
+        """The version of the run file that governs this step."""
+        query = "SELECT json FROM configs WHERE first_step <= ? ORDER BY rowid DESC"
+        return dict(json.loads(self.db.value(query, step)))
+
+    def config_changes(self, after: int) -> list[int]:
+        """The steps after this one with which a version of the run file came into force."""
+        return self.db.column("SELECT first_step FROM configs WHERE first_step > ?", after)
+
+    def model_fingerprint(self) -> str | None:
+        return self.db.value("SELECT model FROM configs ORDER BY rowid DESC")
 
     # Groups
 
     def add_group(self, group: Group) -> None:
-        columns = {name: getattr(group, name) for name in _GROUP_COLUMNS.split(", ")}
-        self._insert("groups", **columns, started=time.time())
+        task = group.task_json.encode()
+        self._tasks.put(key := digest(task), task)
+        fields = {name: getattr(group, name) for name in _GROUP_FIELDS}
+        self.db.insert("groups", **fields, task=key, started=time.time())
+
+    def task_json(self, group: int) -> str:
+        return self._tasks.get(
+            self.db.value("SELECT task FROM groups WHERE id = ?", group)
+        ).decode()
+
+    def environment_of(self, group: int) -> str:
+        return str(self.db.value("SELECT environment FROM groups WHERE id = ?", group))
 
     def record_lease(self, group: Group) -> None:
-        query = "UPDATE groups SET lease = ?, worker = ? WHERE id = ?"
-        self.db.execute(query, (group.lease, group.worker, group.id))
+        statement = "UPDATE groups SET lease = ?, worker = ? WHERE id = ?"
+        self.db.execute(statement, group.lease, group.worker, group.id)
 
-    def end_group(self, group: int, state: str, advantages: dict[int, float]) -> None:
-        query = "UPDATE groups SET state = ?, ended = ? WHERE id = ?"
-        self.db.execute(query, (state, time.time(), group))
-        self.db.executemany(
+    def end_group(self, group: int, state: str, advantages: Mapping[int, float]) -> None:
+        """`advantages` are by the episode's index."""
+        statement = "UPDATE groups SET state = ?, ended = ? WHERE id = ?"
+        self.db.execute(statement, state, time.time(), group)
+        self.db.execute_many(
             "UPDATE episodes SET advantage = ? WHERE group_id = ? AND idx = ?",
             [(advantage, group, index) for index, advantage in advantages.items()],
         )
 
     def join(self, group: int, step: int) -> None:
-        self.db.execute("UPDATE groups SET state = 'joined', step = ? WHERE id = ?", (step, group))
+        self.db.execute("UPDATE groups SET state = 'joined', step = ? WHERE id = ?", step, group)
 
-    def groups(self, state: str) -> list[Group]:
-        query = f"SELECT {_GROUP_COLUMNS} FROM groups WHERE state = ?"
-        groups = [Group(**row) for row in self.rows(query, state)]
+    def running_groups(self) -> list[Group]:
+        query = f"SELECT {', '.join(_GROUP_FIELDS)} FROM groups WHERE state = 'running'"
+        groups = [Group(**row, task_json=self.task_json(row["id"])) for row in self.db.rows(query)]
         for group in groups:
-            stored = self.rows("SELECT idx FROM episodes WHERE group_id = ?", group.id)
-            group.missing = set(range(group.size)) - {index for (index,) in stored}
+            stored = self.db.column("SELECT idx FROM episodes WHERE group_id = ?", group.id)
+            group.missing = set(range(group.size)) - set(stored)
         return groups
 
+    def due_steps(self, state: str) -> dict[int, int]:
+        """By id, the due step of each training group that is `running`, or that is `finished`."""
+        query = "SELECT id, due FROM groups WHERE state = ? AND due IS NOT NULL"
+        return {row["id"]: row["due"] for row in self.db.rows(query, state)}
+
     def groups_in(self, step: int) -> list[int]:
-        return [
-            row[0] for row in self.rows("SELECT id FROM groups WHERE step = ? ORDER BY id", step)
-        ]
+        return self.db.column("SELECT id FROM groups WHERE step = ? ORDER BY id", step)
 
     def next_group_id(self) -> int:
-        return int(self.value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
+        return int(self.db.value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
 
     def groups_started(self, evaluation: int | None = None) -> dict[str, int]:
         """How many groups each environment has had, in training or in one evaluation."""
-        query = (
-            "SELECT environment, count(*) FROM groups WHERE evaluation IS ? GROUP BY environment"
-        )
-        return {row[0]: row[1] for row in self.rows(query, evaluation)}
+        query = """SELECT environment, count(*) FROM groups
+                   WHERE evaluation IS ? GROUP BY environment"""
+        return {row[0]: row[1] for row in self.db.rows(query, evaluation)}
 
     # Episodes
 
     def add_episode(self, episode: Episode) -> None:
-        versions = unpack_ints(b"".join(segment.versions for segment in episode.segments))
-        sampled = versions[versions != NOT_SAMPLED]
-        times = [moment for span in episode.spans for moment in (span.start, span.end)] or [0.0]
-        row = self._insert(
+        id = self.db.insert(
             "episodes",
             group_id=episode.group,
             idx=episode.index,
-            status=status_name(episode.status),
-            reward=episode.reward if episode.HasField("reward") else None,
-            reward_parts=json.dumps(dict(episode.reward_parts)),
-            counts=json.dumps(dict(episode.counts)),
-            error=episode.error,
-            turns=episode.turns,
-            attempts=episode.attempts,
-            tokens=len(versions),
-            sampled=len(sampled),
-            oldest_version=int(sampled.min()) if len(sampled) else None,
-            newest_version=int(sampled.max()) if len(sampled) else None,
-            mean_version=float(np.mean(sampled)) if len(sampled) else None,
-            seconds=max(times) - min(times),
+            **_episode_figures(episode),
             ended=time.time(),
         )
-        self._insert("bodies", id=row, episode=episode.SerializeToString())
+        self._bodies.put(id, episode.SerializeToString())
+
+    def episode(self, id: int) -> Episode:
+        """The episode with this row id, as its worker sent it."""
+        return Episode.FromString(self._bodies.get(id))
 
     def has_episode(self, group: int, index: int) -> bool:
-        return bool(
-            self.value("SELECT 1 FROM episodes WHERE group_id = ? AND idx = ?", group, index)
-        )
+        query = "SELECT 1 FROM episodes WHERE group_id = ? AND idx = ?"
+        return bool(self.db.value(query, group, index))
 
-    def outcomes(self, group: int) -> list[sqlite3.Row]:
-        query = "SELECT idx, status, reward, error FROM episodes WHERE group_id = ? ORDER BY idx"
-        return self.rows(query, group)
+    def has_any_episode(self) -> bool:
+        return bool(self.db.value("SELECT 1 FROM episodes"))
 
-    def episodes_with_signal(self, group: int, *, kl: bool) -> Iterator[tuple[Episode, float]]:
-        """The group's episodes that add to the gradient, each with its advantage.
+    def has_graded_episode(self) -> bool:
+        return bool(self.db.value("SELECT 1 FROM episodes WHERE reward IS NOT NULL"))
 
-        With a KL term, that is every graded one.
-        """
-        query = """SELECT episode, advantage FROM episodes JOIN bodies USING (id)
-                   WHERE group_id = ? AND (advantage != 0 OR (? AND advantage = 0)) ORDER BY idx"""
-        for body, advantage in self.rows(query, group, kl):
-            yield Episode.FromString(body), advantage
+    def outcomes(self, group: int) -> list[Row]:
+        """How each of the group's stored episodes ended, in the order of their indices."""
+        query = """SELECT id, idx, status, reward, error, advantage FROM episodes
+                   WHERE group_id = ? ORDER BY idx"""
+        return self.db.rows(query, group)
 
     # Steps
 
     def add_layout(self, step: int, layout: BatchLayout, tokens: int, unshared: int) -> None:
-        self._insert(
+        """`tokens` does not count padding. `unshared` is what it would be with no shared prefix."""
+        self.db.insert(
             "micro_batches",
             step=step,
             rows=layout.bucket.rows,
@@ -193,65 +177,106 @@ class RunStore:
         return [
             BatchLayout(
                 Bucket(rows=row["rows"], length=row["length"], targets=row["targets"]),
-                [[tuple(key) for key in keys] for keys in json.loads(row["layout"])],
+                [[SegmentKey(*key) for key in keys] for keys in json.loads(row["layout"])],
             )
-            for row in self.rows("SELECT * FROM micro_batches WHERE step = ? ORDER BY id", step)
+            for row in self.db.rows("SELECT * FROM micro_batches WHERE step = ? ORDER BY id", step)
         ]
 
     def forget_layouts(self, step: int) -> None:
-        self.db.execute("DELETE FROM micro_batches WHERE step = ?", (step,))
+        self.db.execute("DELETE FROM micro_batches WHERE step = ?", step)
 
-    def trained_episodes(self, step: int) -> list[sqlite3.Row]:
-        """The figures of the step's graded episodes."""
-        query = """SELECT episodes.*, environment FROM groups JOIN episodes ON group_id = groups.id
+    def sampled_tokens(self, step: int) -> list[int]:
+        """How many tokens the model sampled in each of the step's graded episodes."""
+        query = """SELECT sampled FROM groups JOIN episodes ON group_id = groups.id
                    WHERE step = ? AND advantage IS NOT NULL"""
-        return self.rows(query, step)
+        return self.db.column(query, step)
 
     def close_step(self, step: int, denominator: float) -> None:
-        self._insert("steps", step=step, denominator=denominator, closed=time.time())
+        self.db.insert("steps", step=step, denominator=denominator, closed=time.time())
 
     def denominator(self, step: int) -> float | None:
         """None until the step is closed."""
-        return self.value("SELECT denominator FROM steps WHERE step = ?", step)
+        return self.db.value("SELECT denominator FROM steps WHERE step = ?", step)
 
     def open_step(self) -> int:
-        return int(self.value("SELECT coalesce(max(step), 0) + 1 FROM steps"))
+        """The step that finished groups join."""
+        return int(self.db.value("SELECT coalesce(max(step), 0) + 1 FROM steps"))
 
-    def publish(self, step: int, metrics: dict[str, Any]) -> None:
-        self.db.execute("UPDATE steps SET metrics = ? WHERE step = ?", (json.dumps(metrics), step))
+    def publish(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.db.execute("UPDATE steps SET metrics = ? WHERE step = ?", json.dumps(metrics), step)
 
     def published(self) -> int:
+        """The last step that the trainer has reported as applied."""
         query = "SELECT step FROM steps WHERE metrics IS NOT NULL ORDER BY step DESC"
-        return int(self.value(query) or 0)
+        return int(self.db.value(query) or 0)
 
     # Evaluations
 
     def add_evaluation(self, step: int) -> bool:
         """Returns False if this step has had its evaluation."""
-        query = "INSERT OR IGNORE INTO evaluations (step) VALUES (?)"
-        return bool(self.db.execute(query, (step,)).rowcount)
+        statement = "INSERT OR IGNORE INTO evaluations (step) VALUES (?)"
+        return bool(self.db.execute(statement, step).rowcount)
 
     def open_evaluations(self) -> list[int]:
-        query = "SELECT step FROM evaluations WHERE metrics IS NULL ORDER BY step"
-        return [step for (step,) in self.rows(query)]
+        return self.db.column("SELECT step FROM evaluations WHERE metrics IS NULL ORDER BY step")
 
-    def evaluated_episodes(self, step: int) -> list[sqlite3.Row]:
-        query = """SELECT episodes.*, environment FROM groups JOIN episodes ON group_id = groups.id
-                   WHERE evaluation = ?"""
-        return self.rows(query, step)
+    def end_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        statement = "UPDATE evaluations SET metrics = ? WHERE step = ?"
+        self.db.execute(statement, json.dumps(metrics), step)
 
-    def end_evaluation(self, step: int, metrics: dict[str, Any]) -> None:
-        query = "UPDATE evaluations SET metrics = ? WHERE step = ?"
-        self.db.execute(query, (json.dumps(metrics), step))
+    # Trainers and their checkpoints
 
-    # Checkpoints
+    def add_trainer(self, name: str) -> None:
+        self.db.execute("INSERT OR IGNORE INTO trainers (name) VALUES (?)", name)
+
+    def trainers(self) -> list[str]:
+        """The name of every trainer process, in the order in which they first connected."""
+        return self.db.column("SELECT name FROM trainers ORDER BY id")
+
+    def add_checkpoint(self, step: int, folder: str, keep: int | None) -> None:
+        """Also forgets all but the latest `keep` checkpoints."""
+        if Path(folder).is_relative_to(self.run_dir):
+            folder = str(Path(folder).relative_to(self.run_dir))  # So the run can be moved.
+        self.db.execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", step, folder)
+        if keep:
+            latest = "SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?"
+            self.db.execute(f"DELETE FROM checkpoints WHERE step NOT IN ({latest})", keep)
 
     def checkpoints(self) -> list[tuple[int, str]]:
-        """Oldest first: each one's step, and the folder that holds the step's own."""
+        """Oldest first: each one's step, and its trainer's folder, in which it is `STEP/`."""
         return [
             (step, folder if "://" in folder else str(self.run_dir.absolute() / folder))
-            for step, folder in self.rows("SELECT step, folder FROM checkpoints ORDER BY step")
+            for step, folder in self.db.rows("SELECT step, folder FROM checkpoints ORDER BY step")
         ]
 
     def last_checkpoint(self) -> tuple[int, str] | None:
         return max(self.checkpoints(), default=None)
+
+    def saved_step(self) -> int:
+        """The step of the last checkpoint, or 0 if there is none."""
+        return int(self.db.value("SELECT coalesce(max(step), 0) FROM checkpoints"))
+
+
+def _episode_figures(episode: Episode) -> dict[str, Any]:
+    """The columns that let figures be computed without reading the episode's body."""
+    versions = unpack_ints(b"".join(segment.versions for segment in episode.segments))
+    sampled = versions[versions != NOT_SAMPLED]
+    times = [moment for span in episode.spans for moment in (span.start, span.end)]
+    return {
+        "status": status_name(episode.status),
+        "reward": episode.reward if episode.HasField("reward") else None,
+        "reward_parts": json.dumps(dict(episode.reward_parts)),
+        "counts": json.dumps(dict(episode.counts)),
+        "error": episode.error,
+        "turns": episode.turns,
+        "attempts": episode.attempts,
+        "segments": len(episode.segments),
+        "replies": len(episode.replies),
+        "cut_off": sum(reply.finish == Reply.FINISH_LENGTH for reply in episode.replies),
+        "tokens": len(versions),
+        "sampled": len(sampled),
+        "oldest_version": int(sampled.min()) if len(sampled) else None,
+        "newest_version": int(sampled.max()) if len(sampled) else None,
+        "mean_version": float(np.mean(sampled)) if len(sampled) else None,
+        "seconds": max(times, default=0.0) - min(times, default=0.0),
+    }

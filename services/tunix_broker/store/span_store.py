@@ -1,4 +1,4 @@
-"""The services' latest spans and the run's present situation, in a database of their own.
+"""The services' latest spans and the run's live state, in a database of their own.
 
 It is apart from the log because it may be lost: it is never synced, and may be deleted at any time.
 """
@@ -9,6 +9,9 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from tunix_broker.store.database import connect_to_read
+from tunix_broker.store.run_store import RunStore
 
 SPANS_FILE = "telemetry.db"
 
@@ -23,6 +26,8 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, json TEXT);
 
 
 class StoredSpan(NamedTuple):
+    """Something that a replica did from `start` to `end`, on the broker's clock."""
+
     service: str
     replica: str
     name: str
@@ -32,7 +37,7 @@ class StoredSpan(NamedTuple):
 
 
 class SpanWriter:
-    """For the use of one thread. After a failure, the next write opens the database anew."""
+    """Writes `telemetry.db`, from one thread. After a failure, the next write opens it anew."""
 
     def __init__(self, run_dir: Path, max_spans: int) -> None:
         self._path = run_dir / SPANS_FILE
@@ -66,24 +71,24 @@ class SpanWriter:
             self._db = None
 
 
-def read_note(run_dir: Path, name: str) -> Any:
+def read_note(store: RunStore, name: str) -> Any:
     """None if there is no such note."""
-    texts = list(_select(run_dir, "SELECT json FROM notes WHERE name = ?", name))
+    texts = list(_select(store, "SELECT json FROM notes WHERE name = ?", name))
     return json.loads(texts[0][0]) if texts else None
 
 
-def read_spans(run_dir: Path, start: float, end: float, limit: int = -1) -> Iterator[StoredSpan]:
+def read_spans(store: RunStore, start: float, end: float, limit: int = -1) -> Iterator[StoredSpan]:
     """The spans that reach into this time, earliest first. With `limit`, only the longest."""
     query = """SELECT * FROM (SELECT service, replica, name, start, end, detail FROM spans
                               WHERE end > ? AND start < ? ORDER BY start - end LIMIT ?)
                ORDER BY start, end DESC"""
-    return map(StoredSpan._make, _select(run_dir, query, start, end, limit))
+    return map(StoredSpan._make, _select(store, query, start, end, limit))
 
 
-def _select(run_dir: Path, query: str, *values: Any) -> Iterator[tuple[Any, ...]]:
-    uri = f"{(run_dir.absolute() / SPANS_FILE).as_uri()}?mode=ro"
+def _select(store: RunStore, query: str, *values: Any) -> Iterator[tuple[Any, ...]]:
+    path = store.run_dir.absolute() / SPANS_FILE
     with (
         contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(uri, uri=True)) as db,
+        contextlib.closing(connect_to_read(path, untouched=store.db.is_old)) as db,
     ):
         yield from db.execute(query, values)

@@ -6,13 +6,12 @@ same path. A layout is logged before it is sent, and a logged layout is sent aga
 
 import logging
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from tunix_broker.store.records import BatchLayout, SegmentKey
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.training.packing import (
-    BatchLayout,
-    SegmentKey,
     TrainingSegment,
     build_micro_batch,
     choose_layout,
@@ -20,15 +19,20 @@ from tunix_broker.training.packing import (
     segments_of,
     tie,
 )
-from tunix_common.algorithms.chosen import Grading
+from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
-from tunix_common.protos.broker_pb2 import Bucket, CloseStep, TrainResponse
+from tunix_common.protos.broker_pb2 import Bucket, CloseStep, Save, Stop, TrainResponse
 from tunix_common.protos.episode_pb2 import Episode
+
+# One for the trainer to compute and one waiting, so that it never waits for the network.
+_MAX_UNANSWERED = 2
 
 _log = logging.getLogger(__name__)
 
 
 class Feed:
+    """Gives the micro-batches of each step after `version`, and after them the step's close."""
+
     def __init__(
         self, config: RunConfig, store: RunStore, version: int, buckets: Sequence[Bucket]
     ) -> None:
@@ -36,16 +40,20 @@ class Feed:
         self._store = store
         self._buckets = list(buckets)
         self._places = {e.name: place for place, e in enumerate(config.environments)}
-        self._grading = Grading(config.train)
+        self._algorithm = algorithm_of(config.train)
         self._begin(version + 1)
 
     def _begin(self, step: int) -> None:
         self.step = step
+        """The step that the next message belongs to."""
         self._groups: set[int] = set()
+        """The step's groups that have been read from the store."""
         self._pending: dict[SegmentKey, TrainingSegment] = {}
+        """Their segments that have not been sent yet."""
         self._held_back: int | None = None
         """How many groups were loaded when a micro-batch was last found not to be full."""
         self._logged = deque(self._store.layouts(step))
+        # A trainer with other buckets cannot take the logged layouts, so the step is packed anew.
         if any(layout.bucket not in self._buckets for layout in self._logged):
             self._store.forget_layouts(step)
             self._logged.clear()
@@ -57,7 +65,7 @@ class Feed:
         """
         if self._logged:
             layout = self._logged.popleft()
-            for group in sorted({key[0] for keys in layout.rows for key in keys} - self._groups):
+            for group in sorted({key.group for keys in layout.rows for key in keys} - self._groups):
                 self._load(group)
             return self._send(layout, is_new=False)
         self._load_joined_groups()
@@ -88,15 +96,19 @@ class Feed:
 
     def _load(self, group: int) -> None:
         self._groups.add(group)
-        name = self._store.value("SELECT environment FROM groups WHERE id = ?", group)
-        place, kl = self._places.get(name, -1), self._config.train.kl > 0
-        for episode, advantage in self._store.episodes_with_signal(group, kl=kl):
-            for segment in self._segments_of(episode, advantage):
-                self._pending[segment.key] = replace(segment, environment=place)
+        environment = self._places.get(self._store.environment_of(group), -1)
+        for outcome in self._store.outcomes(group):
+            advantage = outcome["advantage"]
+            if advantage is not None and self._algorithm.has_gradient(advantage):
+                episode = self._store.episode(outcome["id"])
+                for segment in self._segments_of(episode, advantage, environment):
+                    self._pending[segment.key] = segment
 
-    def _segments_of(self, episode: Episode, advantage: float) -> list[TrainingSegment]:
-        segments = segments_of(episode, advantage, self._grading.weight)
-        if self._config.train.ratio == "token" or len(segments) < 2:
+    def _segments_of(
+        self, episode: Episode, advantage: float, environment: int
+    ) -> list[TrainingSegment]:
+        segments = segments_of(episode, advantage, self._algorithm, environment)
+        if len(segments) < 2 or not self._algorithm.needs_whole_episodes:
             return segments
         if tied := tie(segments, self._buckets[-1]):
             return tied
@@ -116,3 +128,37 @@ class Feed:
             unshared = sum(len(segment.tokens) for segment in segments.values())
             self._store.add_layout(self.step, layout, tokens, unshared)
         return TrainResponse(micro_batch=batch)
+
+
+@dataclass(eq=False)
+class TrainerLink:
+    """The stream of the run's trainer, which is sent its feed no faster than it answers."""
+
+    feed: Feed
+    send: Callable[[TrainResponse], None]
+    close: Callable[[], None]
+    """Ends the stream, when a later one takes its place."""
+    unanswered: int = 0
+    """Micro-batches and closes that the trainer has not reported done."""
+    _told_to_save: bool = False
+    _told_to_stop: bool = False
+
+    def send_steps(self, up_to: float) -> None:
+        while self.unanswered < _MAX_UNANSWERED and self.feed.step <= up_to:
+            # While the trainer has work, it costs nothing to wait for a fuller micro-batch.
+            message = self.feed.next(only_full=self.unanswered > 0)
+            if message is None:
+                return
+            self.unanswered += 1
+            self.send(message)
+
+    def ask_to_save(self, step: int) -> None:
+        """Asks once for a checkpoint, after the trainer has been sent all of this step."""
+        if self.feed.step > step and not self._told_to_save:
+            self._told_to_save = True
+            self.send(TrainResponse(save=Save()))
+
+    def stop(self) -> None:
+        if not self._told_to_stop:
+            self._told_to_stop = True
+            self.send(TrainResponse(stop=Stop()))

@@ -7,72 +7,72 @@ share a micro-batch, though not always a row.
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from tunix_broker.store.records import BatchLayout, SegmentKey
+from tunix_common.algorithms.base import Algorithm, Column, SegmentTargets
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.prefix_tree import build_tree, shared_prefix
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.protos.episode_pb2 import Episode
-from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_floats, unpack_ints
+from tunix_common.rpc.arrays import pack_ints, unpack_ints
+from tunix_common.rpc.columns import write_column
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES
-
-SegmentKey = tuple[int, int, int]
-"""Names a segment: its group, its episode's index, and its place in the episode."""
 
 # A row chooses among this many of the oldest segments, which keeps packing linear in the step's size.
 _LOOKAHEAD = 256
-# A micro-batch has three arrays with an entry for each slot, and seven with one for each target.
-_SLOT_BYTES, _TARGET_BYTES, _FRAME_BYTES = 3 * 4, 7 * 4, 256
+# Three int32 arrays have an entry for each slot of a row, and three more one for each target.
+_SLOT_BYTES, _TARGET_BYTES = 3 * 4, 3 * 4
+# Room for the other fields of a micro-batch, and for the name and length of each column.
+_FRAME_BYTES, _COLUMN_FRAME_BYTES = 256, 64
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSegment:
+    """A segment of an episode, cut down to what training needs. Its sampled tokens are the targets."""
+
     key: SegmentKey
     tokens: np.ndarray  # [length], up to the token that predicts the last target
-    sources: np.ndarray  # [targets], indices into `tokens`
-    targets: np.ndarray  # [targets]
-    logprobs: np.ndarray  # [targets]
-    advantage: float
-    weight: float
+    sources: np.ndarray  # [targets], the index in `tokens` of the token that predicts each
+    targets: np.ndarray  # [targets], their ids
+    columns: Mapping[Column, ArrayLike]  # each [targets], or one value for all
     tied: bool = False
     """Whether it must share a micro-batch with the other segments of its episode."""
-    environment: int = 0
-    """Its environment's place in the run file."""
+
+    @property
+    def episode(self) -> tuple[int, int]:
+        return self.key.group, self.key.episode
 
     @cached_property
     def order(self) -> bytes:
+        """Sorted by this, segments with a common prefix are neighbours."""
         return self.tokens.tobytes()
 
 
-@dataclass(frozen=True)
-class BatchLayout:
-    bucket: Bucket
-    rows: list[list[SegmentKey]]
-
-
 def segments_of(
-    episode: Episode, advantage: float, weigh: Callable[[int], float]
+    episode: Episode, advantage: float, algorithm: Algorithm, environment: int = 0
 ) -> list[TrainingSegment]:
-    """The episode's segments that have something to train. `weigh` takes its sampled tokens."""
+    """The episode's segments that have something to train, with the algorithm's columns."""
     sampled = [np.flatnonzero(unpack_ints(s.versions) != NOT_SAMPLED) for s in episode.segments]
-    weight = weigh(sum(map(len, sampled)))
+    # One weight for the whole episode, so it counts the same however many segments it has.
+    weight, _ = algorithm.weigh(sum(map(len, sampled)))
     segments = []
-    for place, (segment, where) in enumerate(zip(episode.segments, sampled, strict=True)):
-        if len(where):
-            tokens = unpack_ints(segment.tokens)
+    for place, positions in enumerate(sampled):
+        if len(positions):
+            tokens = unpack_ints(episode.segments[place].tokens)
+            targets = SegmentTargets(episode, place, positions, advantage, weight, environment)
             segments.append(
                 TrainingSegment(
-                    key=(episode.group, episode.index, place),
-                    tokens=tokens[: where[-1]],
-                    sources=where - 1,
-                    targets=tokens[where],
-                    logprobs=unpack_floats(segment.logprobs)[where],
-                    advantage=advantage,
-                    weight=weight,
+                    key=SegmentKey(episode.group, episode.index, place),
+                    tokens=tokens[: positions[-1]],
+                    sources=positions - 1,
+                    targets=tokens[positions],
+                    columns={column: column.read(targets) for column in algorithm.columns},
                 )
             )
     return segments
@@ -114,7 +114,7 @@ class _Row:
 
 
 def offers_enough(pending: Collection[TrainingSegment], top: Bucket) -> bool:
-    """Whether these are more than a micro-batch, and leave each of its rows a choice."""
+    """Whether these fill the largest micro-batch, with enough left over for each row to choose from."""
     spare = itertools.islice(pending, _LOOKAHEAD, None)
     return sum(len(segment.targets) for segment in spare) > top.rows * top.targets
 
@@ -148,18 +148,21 @@ def choose_layout(
 
 def _within_a_message(pending: Sequence[TrainingSegment], top: Bucket) -> Sequence[TrainingSegment]:
     """The oldest segments, as many as one message could carry, with no tied episode cut in two."""
-    room = MAX_MESSAGE_BYTES - message_bytes(top, targets=0)
+    room = targets_in_a_message(top, pending[0].columns)
     for count, segment in enumerate(pending):
-        room -= _TARGET_BYTES * len(segment.targets)
+        room -= len(segment.targets)
         if room < 0:
-            whole = [s for s in pending[:count] if not (s.tied and s.key[:2] == segment.key[:2])]
+            whole = [s for s in pending[:count] if not (s.tied and s.episode == segment.episode)]
             return whole or pending
     return pending
 
 
-def message_bytes(bucket: Bucket, targets: int) -> int:
-    """The most that a micro-batch with so many targets takes on the wire."""
-    return _FRAME_BYTES + _SLOT_BYTES * bucket.rows * bucket.length + _TARGET_BYTES * targets
+def targets_in_a_message(bucket: Bucket, columns: Collection[Column]) -> int:
+    """The most targets that a micro-batch of this bucket can have, within gRPC's limit."""
+    fixed = _FRAME_BYTES + _COLUMN_FRAME_BYTES * len(columns)
+    fixed += _SLOT_BYTES * bucket.rows * bucket.length
+    each = _TARGET_BYTES + sum(column.dtype.itemsize for column in columns)
+    return (MAX_MESSAGE_BYTES - fixed) // each
 
 
 def _fill(
@@ -171,7 +174,7 @@ def _fill(
     episodes: dict[tuple[int, int], list[TrainingSegment]] = {}
     for segment in pending:
         if segment.tied:
-            episodes.setdefault(segment.key[:2], []).append(segment)
+            episodes.setdefault(segment.episode, []).append(segment)
     for episode in itertools.islice(episodes.values(), _LOOKAHEAD):
         rows = _with_episode(rows, episode, bucket) or rows
 
@@ -184,8 +187,8 @@ def _fill(
         taken += room
         longest: dict[int, int] = {}
         for segment in window:
-            longest[segment.key[0]] = max(longest.get(segment.key[0], 0), len(segment.tokens))
-        window.sort(key=lambda s: (-longest[s.key[0]], s.key[0], -len(s.tokens)))
+            longest[segment.key.group] = max(longest.get(segment.key.group, 0), len(segment.tokens))
+        window.sort(key=lambda s: (-longest[s.key.group], s.key.group, -len(s.tokens)))
         window = [segment for segment in window if not row.try_add(segment, bucket)]
         placed += row.segments
     return placed, rows
@@ -227,8 +230,9 @@ def build_micro_batch(
 
     members = [segments[key] for keys in layout.rows for key in keys]
     counts = [len(segment.targets) for segment in members]
+    # Tied segments share their episode's number, and any other has one of its own.
     numbers: dict[tuple[int, ...], int] = {}
-    episodes = [numbers.setdefault(s.key[:2] if s.tied else s.key, len(numbers)) for s in members]
+    episodes = [numbers.setdefault(s.episode if s.tied else s.key, len(numbers)) for s in members]
     batch = MicroBatch(
         step=step,
         bucket=layout.bucket,
@@ -237,10 +241,17 @@ def build_micro_batch(
         subtree_end=pack_ints(subtree_end),
         sources=pack_ints(np.concatenate(sources)),
         targets=pack_ints(np.concatenate([segment.targets for segment in members])),
-        logprobs=pack_floats(np.concatenate([segment.logprobs for segment in members])),
-        advantages=pack_floats(np.repeat([segment.advantage for segment in members], counts)),
-        weights=pack_floats(np.repeat([segment.weight for segment in members], counts)),
         episodes=pack_ints(np.repeat(episodes, counts)),
-        environments=pack_ints(np.repeat([segment.environment for segment in members], counts)),
     )
+    write_columns(batch, members)
     return batch, used
+
+
+def write_columns(batch: MicroBatch, segments: Sequence[TrainingSegment]) -> None:
+    """Gives the micro-batch each column of these segments, end to end."""
+    bounds = [0, *itertools.accumulate(len(segment.targets) for segment in segments)]
+    for column in segments[0].columns:
+        values = np.empty(bounds[-1], column.dtype)
+        for segment, (start, end) in zip(segments, itertools.pairwise(bounds), strict=True):
+            values[start:end] = segment.columns[column]
+        write_column(batch, column.name, values)

@@ -16,6 +16,8 @@ _SHOWN = 5
 
 
 class Split(enum.StrEnum):
+    """Training tasks, or held-out ones."""
+
     train = enum.auto()
     eval = enum.auto()
 

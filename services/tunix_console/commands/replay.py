@@ -26,12 +26,12 @@ def replay(
     ] = None,
 ) -> None:
     """Compute the weights again from the log, and compare them with the checkpoints."""
-    from tunix_console.debug.replay import ReadOnlyLog, Replay
+    from tunix_console.debug.replay import Replay, ReplayStore
 
     if output and output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another.")
     all_equal = True
-    with contextlib.closing(ReadOnlyLog(run_dir)) as store:
+    with contextlib.closing(ReplayStore(run_dir)) as store:
         run = Replay(store, start)
         origin = f"the checkpoint of step {run.start}" if run.start else "the model"
         print(f"Replaying from {origin} to step {run.end}", flush=True)

@@ -47,7 +47,7 @@ export async function showEpisode(id) {
     element("div", "quiet", facts.join(" · ")),
     shares(episode.stretches.map(([start, end, cause]) => [cause, end - start]), false),
     message({ role: "task", content: episode.task_json }),
-    ...episode.messages.map(message),
+    ...(episode.transcript ?? episode.messages).map(message),
     ...(episode.error ? [message({ role: "error", content: episode.error })] : []),
   );
 }

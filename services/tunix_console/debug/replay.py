@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
-from tunix_broker.store.resuming import keys_at
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.training.feed import Feed
 from tunix_common.config import RunConfig
@@ -24,8 +23,8 @@ from tunix_trainer.export import export
 from tunix_trainer.learning.learner import Learner
 
 
-class ReadOnlyLog(RunStore):
-    """Steps that were laid out for another mesh are packed anew, and that is not recorded."""
+class ReplayStore(RunStore):
+    """Lets the feed pack anew a step that was laid out for another mesh, and records none of it."""
 
     def add_layout(self, *_: Any, **__: Any) -> None:
         pass
@@ -35,7 +34,9 @@ class ReadOnlyLog(RunStore):
 
 
 class Replay:
-    def __init__(self, store: ReadOnlyLog, start: int | None) -> None:
+    """Takes a run's logged steps again, from a checkpoint or from the model."""
+
+    def __init__(self, store: ReplayStore, start: int | None) -> None:
         self._store = store
         self.end = store.published()
         if not self.end:
@@ -98,7 +99,7 @@ class Replay:
 
     def _config_of(self, step: int) -> RunConfig:
         """The last run file, whose paths are the likeliest to be right, with this step's settings."""
-        keys, then = self._store.config() or {}, keys_at(self._store, step)
+        keys, then = self._store.config() or {}, self._store.config_at(step)
         changed = TUNABLE.intersection(differences(recipe(then), recipe(keys)))
         names = [key.removeprefix("train.") for key in changed] + ["steps", "epochs", "buckets"]
         keys["train"] |= {name: then["train"][name] for name in [*names, "remat", "mesh"]}

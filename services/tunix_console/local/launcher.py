@@ -1,7 +1,6 @@
 """Runs all services on this machine, and restarts those that crash, until the run ends."""
 
 import asyncio
-import contextlib
 import shutil
 import signal
 from collections.abc import Callable, Sequence
@@ -10,8 +9,7 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tunix_broker.store.resuming import check_changes
-from tunix_broker.store.run_store import DATABASE_FILE, RunStore
+from tunix_broker.store.resuming import check_resumable
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_REMOVED, InputError
 from tunix_common.protos import broker_pb2_grpc
@@ -36,9 +34,7 @@ def launch(config: RunConfig, run_file: Path, overrides: Sequence[str], progress
             return True
 
     with sole_use(config.run_dir):
-        if (config.run_dir / DATABASE_FILE).exists():
-            with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
-                check_changes(store, config)
+        check_resumable(config)
         processes = plan_processes(config, run_file, overrides)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -52,6 +48,8 @@ def launch(config: RunConfig, run_file: Path, overrides: Sequence[str], progress
 
 
 class _Supervisor:
+    """Follows the broker's progress and the processes' health, until the run ends."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -99,8 +97,7 @@ class _Supervisor:
                 return
             if self._published > published:
                 restarts, published = 0, self._published
-            if (why := self._why_not_restart(process, restarts, has_worked)) is not None:
-                raise RunFailed(f"{process.explain_exit()}\n{why}".rstrip())
+            self._check_restartable(process, restarts, has_worked)
             self._progress.warn(
                 f"the {process.name} {process.describe_exit()}, and is being restarted. Its log is "
                 f"{process.cause.log}"
@@ -130,27 +127,29 @@ class _Supervisor:
             await asyncio.sleep(2)
         return ready
 
-    def _why_not_restart(self, process: Process, restarts: int, has_worked: bool) -> str | None:
-        """None if it should be restarted, and nothing if its own log says why not."""
+    def _check_restartable(self, process: Process, restarts: int, has_worked: bool) -> None:
+        """Raises RunFailed, with the end of the process's log, if restarting it would not help."""
+        failed_to_start = not has_worked and process.status == 1
         if shutil.disk_usage(self._config.run_dir).free < _FULL_BELOW_BYTES:
-            return (
+            advice = (
                 f"The disk that holds {self._config.run_dir} is full. Make room, and run the same "
                 "command again to resume."
             )
-        failed_to_start = not has_worked and process.status == 1
-        if process.status in (EXIT_BAD_INPUT, EXIT_REMOVED) or failed_to_start:
-            return ""
-        if restarts >= self._config.faults.max_restarts:
-            return (
+        elif process.status in (EXIT_BAD_INPUT, EXIT_REMOVED) or failed_to_start:
+            raise RunFailed(process.explain_exit().rstrip())
+        elif restarts >= self._config.faults.max_restarts:
+            advice = (
                 f"It has used up faults.max_restarts ({restarts}) with no step published in between. "
                 "Run the same command again to resume."
             )
-        if self._file_has_changed():
-            return (
+        elif self._file_has_changed():
+            advice = (
                 "It was not restarted, because the run file has changed since the other services "
                 "read it. Run the same command again to resume."
             )
-        return None
+        else:
+            return
+        raise RunFailed(f"{process.explain_exit()}\n{advice}")
 
 
 async def _is_serving(channel: grpc.aio.Channel) -> bool:

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from tunix_broker.tasks import Tasks
 from tunix_broker.tasks.inputs import open_source
 from tunix_common.agents import ModelAgent
-from tunix_common.algorithms.chosen import Chosen, Grading
+from tunix_common.algorithms.configured import ConfiguredFunction
+from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.environments import TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
@@ -30,8 +31,8 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
 
     Returns a digest of each source of tasks, by which a resumed run notices that they have changed.
     """
-    Grading(config.train)
-    Chosen(config.train, "schedule")
+    algorithm_of(config.train).check()
+    ConfiguredFunction(config.train, "schedule").load()
     digests = {}
     for environment in config.environments:
         _check_code(environment)

@@ -13,7 +13,8 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from tunix_broker.store.run_store import DATABASE_FILE, RunStore
+from tunix_broker.store.database import DATABASE_FILE
+from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.user_code.loading import map_references

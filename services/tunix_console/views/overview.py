@@ -102,6 +102,8 @@ def _step_facts(line: Figures) -> Iterator[str]:
         ("depth {}", "depth", "d"),
         ("logprob gap {}", "logprob_gap", ".1e"),
         ("entropy {}", "entropy", ".3g"),
+        ("replies cut off {}", "cut_off_replies", ".0%"),
+        ("{} segments an episode", "segments_per_episode", ".3g"),
         ("padding {}", "padding", ".0%"),
         ("prefix sharing {}x", "prefix_sharing", ".3g"),
     ]:

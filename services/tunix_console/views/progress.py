@@ -21,6 +21,8 @@ _GAP_TOLERANCE = 0.05
 
 
 class Progress:
+    """Prints the lines of `tunixctl train`, from the broker's updates and the run's metrics files."""
+
     def __init__(self, config: RunConfig, console: Console) -> None:
         self._config = config
         self._console = console
@@ -81,9 +83,11 @@ class Progress:
 
     def _show_step(self, line: dict[str, Any]) -> None:
         of = f"/{self._config.train.steps}" if self._config.train.steps else ""
+        share = line.get("cut_off_replies")
+        cut_off = f", {max(share, 0.01):.0%} of replies cut off" if share else ""
         self._say(
             f"step {line['step']}{of}: reward {line['reward']:.2f}, {line['episodes']} episodes, "
-            f"staleness {line['staleness_max']}, trainer {line['trainer_busy']:.0%} busy"
+            f"staleness {line['staleness_max']}, trainer {line['trainer_busy']:.0%} busy{cut_off}"
         )
         if line["skipped_updates"]:
             self.warn("the gradient was not finite, so this step left the weights as they were.")

@@ -6,7 +6,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-_STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
+from tunix_broker.monitoring.transcript import NOTE, transcript
+
+_STYLES = {NOTE: "yellow", "system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
 
 
 def plain_console() -> Console:
@@ -21,7 +23,7 @@ def show_episode(console: Console, episode: dict[str, Any]) -> None:
     outcome = episode["error"] if episode["reward"] is None else f"reward {episode['reward']:g}"
     name = f"{episode['environment']}, group {episode['group']}, episode {episode['index']}"
     console.print(printable(f"{name} ({when}): {episode['status']}, {outcome}"), style="bold")
-    for message in episode["messages"]:
+    for message in transcript(episode):
         show_message(console, message)
     console.print()
 

@@ -152,7 +152,8 @@ class ReplyTree:
 
     def _find_parent(self, messages: list[Message], tools: Sequence[Message]) -> ReplyNode | None:
         """The deepest reply that the messages continue, and of equally deep ones the latest."""
-        for reply in sorted(reversed(self.replies), key=lambda reply: -reply.position):
+        by_depth = sorted(self.replies, key=lambda reply: reply.position)
+        for reply in reversed(by_depth):
             if reply.is_continued_by(messages, tools):
                 return reply
         return None

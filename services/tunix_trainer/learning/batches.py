@@ -1,18 +1,23 @@
-"""The ladder of buckets, and a micro-batch as arrays of its bucket's fixed shapes."""
+"""The few shapes, or buckets, that the trainer compiles for, and a micro-batch padded to one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tunix_common.algorithms.base import Column
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
-from tunix_common.rpc.arrays import unpack_floats, unpack_ints
+from tunix_common.rpc.arrays import unpack_ints
+from tunix_common.rpc.columns import read_column
 
 # A shared token has a target for each of its episodes. Room for targets costs almost nothing.
 _TARGETS_PER_TOKEN = 4
 
 
 class Batch(NamedTuple):
+    """A micro-batch as the compiled step takes it. A target is a sampled token that has a loss."""
+
     tokens: Any  # [rows, length]
     positions: Any  # [rows, length]
     subtree_end: Any  # [rows, length]
@@ -20,11 +25,8 @@ class Batch(NamedTuple):
     source_count: Any  # [], the most in any row
     places: Any  # [rows, targets], each target's place in `sources`
     targets: Any  # [rows, targets]
-    logprobs: Any  # [rows, targets]
-    advantages: Any  # [rows, targets]
-    weights: Any  # [rows, targets], 0 for padding
-    episodes: Any  # [rows, targets]
-    environments: Any  # [rows, targets]
+    episodes: Any  # [rows, targets], the number of each target's episode
+    columns: dict[str, Any]  # each [rows, targets], by name; 0 for padding
 
 
 def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
@@ -38,7 +40,7 @@ def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
     ]
 
 
-def empty_batch(bucket: Bucket) -> Batch:
+def empty_batch(bucket: Bucket, columns: Sequence[Column]) -> Batch:
     tokens, targets = (bucket.rows, bucket.length), (bucket.rows, bucket.targets)
     return Batch(
         tokens=np.zeros(tokens, np.int32),
@@ -48,25 +50,20 @@ def empty_batch(bucket: Bucket) -> Batch:
         source_count=np.zeros((), np.int32),
         places=np.zeros(targets, np.int32),
         targets=np.zeros(targets, np.int32),
-        logprobs=np.zeros(targets, np.float32),
-        advantages=np.zeros(targets, np.float32),
-        weights=np.zeros(targets, np.float32),
         episodes=np.zeros(targets, np.int32),
-        environments=np.zeros(targets, np.int32),
+        columns={column.name: np.zeros(targets, column.dtype) for column in columns},
     )
 
 
-def to_batch(message: MicroBatch) -> Batch:
-    batch = empty_batch(message.bucket)
+def to_batch(message: MicroBatch, columns: Sequence[Column]) -> Batch:
+    """The message lists its targets end to end. This puts each row's in a row of their own."""
+    batch = empty_batch(message.bucket, columns)
     for name in ("tokens", "positions", "subtree_end"):
         getattr(batch, name)[...] = unpack_ints(getattr(message, name)).reshape(batch.tokens.shape)
-    columns = [
+    per_target = [
         (batch.targets, unpack_ints(message.targets)),
-        (batch.logprobs, unpack_floats(message.logprobs)),
-        (batch.advantages, unpack_floats(message.advantages)),
-        (batch.weights, unpack_floats(message.weights)),
         (batch.episodes, unpack_ints(message.episodes)),
-        (batch.environments, unpack_ints(message.environments)),
+        *((batch.columns[c.name], read_column(message, c.name, c.dtype)) for c in columns),
     ]
     rows, sources = np.divmod(unpack_ints(message.sources), message.bucket.length)
     bounds = np.searchsorted(rows, np.arange(message.bucket.rows + 1))
@@ -76,6 +73,6 @@ def to_batch(message: MicroBatch) -> Batch:
         batch.sources[row, : len(distinct)] = distinct
         batch.source_count[...] = max(batch.source_count, len(distinct))
         batch.places[row, : len(places)] = places
-        for column, values in columns:
-            column[row, : len(places)] = values[own]
+        for array, values in per_target:
+            array[row, : len(places)] = values[own]
     return batch

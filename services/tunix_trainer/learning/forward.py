@@ -57,9 +57,10 @@ def target_logprobs(
     branches += [functools.partial(project, count) for count in counts]
 
     def visit(start: Array) -> Array:
+        # The shortest branch that covers the sources from `start` on. -(-a // b) rounds up.
         return jax.lax.switch(-((start - batch.source_count) // grain), branches, start)
 
-    # The backward pass computes the logits again, unless they are one chunk's and memory is no worry.
+    # The backward pass computes the logits again, unless there is one chunk and `remat` is off.
     again = remat or length > size
     starts = jnp.arange(0, length, size)
     logprobs, entropy = jax.lax.map(jax.checkpoint(visit) if again else visit, starts).sum(0)

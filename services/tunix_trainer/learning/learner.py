@@ -31,6 +31,8 @@ _COMPILE_THREADS = 2
 
 
 class Learner:
+    """The trainer's state on its devices. A step is some calls of `accumulate`, and then `apply`."""
+
     def __init__(
         self, config: RunConfig, model: ModelConfig, devices: Sequence[Any] | None = None
     ) -> None:
@@ -60,22 +62,27 @@ class Learner:
         self._sums: Counter[str] = Counter()
 
     def start_from(self, tensors: StoredTensors) -> None:
+        """Begins a new run, from the model's own weights."""
         self.load_frozen(tensors)
-        shapes = self.shapes.params
+        programs, shapes = self._programs, self._programs.policy
         if self._config.train.lora:
             adapter = new_adapter(shapes, self._config.seed)
             params = jax.tree.map(_spread, adapter, shardings_of(shapes))
         else:
             params = _load(tensors, shapes)
-        self.state = State(params, self._programs.new_optimizer().compile()(params))
+        for name, values in programs.own_parameters.items():
+            params[name] = _spread(values, self.shapes.params[name].sharding)
+        self.state = State(params, programs.new_optimizer().compile()(params))
 
     def load_frozen(self, tensors: StoredTensors) -> None:
         """Loads what no checkpoint holds. A learner that is given a restored `state` needs this."""
         self._frozen = _load(tensors, self._programs.frozen)
 
     def accumulate(self, message: MicroBatch) -> None:
+        """Adds the micro-batch's gradient to the step's sum."""
         length = message.bucket.length
-        batch = jax.tree.map(_spread, to_batch(message), self._batches[length])
+        on_host = to_batch(message, self._programs.algorithm.columns)
+        batch = jax.tree.map(_spread, on_host, self._batches[length])
         self._gradient, sums = self._accumulate[length](
             self.state.params, self._frozen, self._gradient, batch
         )
@@ -104,7 +111,7 @@ class Learner:
         }
 
     def snapshot(self) -> Params:
-        """A copy of the trained parameters that later steps leave alone.
+        """A copy of the policy's trained parameters that later steps leave alone.
 
         It is in the samplers' precision and in Hugging Face's orientation.
         """

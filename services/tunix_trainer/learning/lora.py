@@ -22,11 +22,15 @@ from tunix_common.models.decoder import Decoder, Linear, kept, shapes_of
 
 
 class Factor(nnx.Module):
+    """One of an adapter's two low-rank matrices, for all layers."""
+
     def __init__(self, *shape: int) -> None:
         self.weight: Any = nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
 class AdaptedLinear(nnx.Module):
+    """A frozen linear layer W that computes with W + scale * A B, and trains only A and B."""
+
     def __init__(self, stacked: Linear, lora: LoraConfig) -> None:
         layers, inputs, outputs = shapes_of(stacked)["weight"].shape
         self.scale = lora.scale

@@ -1,94 +1,65 @@
-"""The loss of one micro-batch, as a sum. The step divides once, by its denominator."""
+"""The loss of one micro-batch, as a weighted sum. The step divides once, by its denominator.
 
-from collections.abc import Sequence
+The algorithm gives each target's loss. This module keeps padding out of it, and adds up the metrics.
+"""
 
-import jax
+from collections.abc import Mapping, Sequence
+
 import jax.numpy as jnp
 from jax import Array
 
-from tunix_common.algorithms.chosen import Chosen
-from tunix_common.algorithms.losses import Losses, Targets
-from tunix_common.config.train import TrainConfig
-from tunix_common.errors import InputError
+from tunix_common.algorithms.base import Algorithm, LossInputs
 from tunix_trainer.learning.batches import Batch
 
-# exp of this, times an advantage, is still far from overflowing when the gradient is squared.
-_MAX_LOG_RATIO = 20
 
+def loss_inputs(
+    batch: Batch,
+    logprobs: Array,
+    entropy: Array,
+    reference_logprobs: Array | None,
+    parameters: Mapping[str, Array],
+) -> LossInputs:
+    real = batch.columns["weights"] != 0
 
-def policy_loss(
-    logprobs: Array, entropy: Array, batch: Batch, train: TrainConfig, reference: Array | None
-) -> tuple[Array, dict[str, Array]]:
-    """Returns the loss, and the sums of its metrics over the targets.
-
-    The ratio is taken against the sampler's recorded logprobs. `reference` has those of the starting
-    model, if there is a KL term.
-    """
-    real = batch.weights != 0
     # Mask before exp: a padded logprob can overflow, and 0 * inf is NaN.
-    logprobs, recorded, advantages = (
-        jnp.where(real, array, 0) for array in (logprobs, batch.logprobs, batch.advantages)
+    def masked(array: Array) -> Array:
+        return jnp.where(real, array, 0)
+
+    return LossInputs(
+        real=real,
+        logprobs=masked(logprobs),
+        entropy=masked(entropy),
+        reference_logprobs=None if reference_logprobs is None else masked(reference_logprobs),
+        episodes=batch.episodes,
+        columns={name: masked(column) for name, column in batch.columns.items()},
+        parameters=parameters,
     )
-    gap = logprobs - recorded
-    log_ratio = _episode_means(gap, real, batch.episodes) if train.ratio == "episode" else gap
-    ratio = jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))
-    losses, metrics = _token_losses(
-        train, Targets(logprobs, recorded, ratio, advantages, train.clip, train.clip_high)
-    )
-    metrics = metrics | {"logprob_gap": jnp.abs(gap), "entropy": entropy, "targets": real}
-    if reference is not None:
-        metrics["kl"] = _kl(jnp.where(real, reference, 0) - logprobs)
-        losses += train.kl * metrics["kl"]
-    metrics["loss"] = batch.weights * losses
-    sums = {name: jnp.sum(jnp.where(real, x, 0), dtype=jnp.float32) for name, x in metrics.items()}
+
+
+def summed_loss(
+    algorithm: Algorithm, inputs: LossInputs, environments: Sequence[str] = ()
+) -> tuple[Array, dict[str, Array]]:
+    """Returns the loss, and the sum of each metric over the targets.
+
+    With several `environments`, some are also summed for each, as in `environments/web/entropy`.
+    """
+    losses, own_metrics = algorithm.loss(inputs)
+    common = {
+        "logprob_gap": jnp.abs(inputs.logprobs - inputs.columns["logprobs"]),
+        "entropy": inputs.entropy,
+        "targets": inputs.real,
+    }
+    weighted = inputs.columns["weights"] * losses
+    sums = _sums(own_metrics | common | {"loss": weighted}, inputs.real)
+    if len(environments) > 1:
+        for place, name in enumerate(environments):
+            chosen = inputs.real & (inputs.columns["environments"] == place)
+            sums |= {f"environments/{name}/{key}": x for key, x in _sums(common, chosen).items()}
     return sums["loss"], sums
 
 
-def sums_by_environment(
-    logprobs: Array, entropy: Array, batch: Batch, names: Sequence[str]
-) -> dict[str, Array]:
-    """Like the loss's metrics, under names such as `environments/web/entropy`."""
-    metrics = {
-        "logprob_gap": jnp.abs(logprobs - batch.logprobs),
-        "entropy": entropy,
-        "targets": jnp.ones(()),
-    }
+def _sums(metrics: Mapping[str, Array], chosen: Array) -> dict[str, Array]:
     return {
-        f"environments/{name}/{metric}": jnp.sum(
-            jnp.where((batch.weights != 0) & (batch.environments == place), values, 0),
-            dtype=jnp.float32,
-        )
-        for place, name in enumerate(names)
-        for metric, values in metrics.items()
+        name: jnp.sum(jnp.where(chosen, values, 0), dtype=jnp.float32)
+        for name, values in metrics.items()
     }
-
-
-def _episode_means(gap: Array, real: Array, episodes: Array) -> Array:
-    """GSPO's log ratio: its value is the episode's mean, and its gradient the token's own.
-
-    An episode's tokens have one weight and one advantage, so the sum has the mean's gradient.
-    """
-    fixed = jax.lax.stop_gradient(gap)
-    zeros = jnp.zeros(gap.size)
-    totals, counts = zeros.at[episodes].add(fixed), zeros.at[episodes].add(real.astype(gap.dtype))
-    return jnp.where(real, (totals / jnp.maximum(counts, 1))[episodes], 0) + (gap - fixed)
-
-
-def _kl(log_ratio: Array) -> Array:
-    """GRPO's estimate, which is never negative, from the log of reference over policy."""
-    bounded = jnp.minimum(log_ratio, _MAX_LOG_RATIO)
-    return jnp.expm1(bounded) - bounded
-
-
-def _token_losses(train: TrainConfig, targets: Targets) -> Losses:
-    chosen = Chosen(train, "loss")
-    match chosen(targets):
-        case (losses, dict(metrics)) if all(
-            getattr(array, "shape", None) == targets.ratio.shape
-            for array in (losses, *metrics.values())
-        ):
-            return losses, metrics
-    raise InputError(
-        f"{chosen.label} must return the losses and a dict of metrics, which may be empty. "
-        "Each array must have the shape of `targets.logprobs`."
-    )

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from tunix_common.algorithms.chosen import Chosen
+from tunix_common.algorithms.configured import ConfiguredFunction
 from tunix_common.config.train import TrainConfig
 from tunix_common.models.decoder import Params
 
@@ -20,9 +20,11 @@ _B1, _B2, _EPSILON = 0.9, 0.999, 1e-8
 
 
 class Optimizer:
+    """`learning_rate` runs on the host, and `step` inside the compiled update."""
+
     def __init__(self, train: TrainConfig) -> None:
         self._train = train
-        self._schedule = Chosen(train, "schedule")
+        self._schedule = ConfiguredFunction(train, "schedule")
         self._adam = optax.scale_by_adam(_B1, _B2, _EPSILON)
 
     def init(self, params: Params) -> Any:

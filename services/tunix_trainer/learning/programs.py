@@ -12,6 +12,7 @@ import optax
 from jax import Array, ShapeDtypeStruct
 from jax.stages import Lowered
 
+from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
@@ -22,10 +23,12 @@ from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.learning.batches import Batch, bucket_ladder, empty_batch
 from tunix_trainer.learning.forward import target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
-from tunix_trainer.learning.loss import policy_loss, sums_by_environment
+from tunix_trainer.learning.loss import loss_inputs, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
 
 PROBE_TOKENS = 32
+# Sets the algorithm's own parameters apart from the policy's, in the state and in checkpoints.
+_OWN = "algorithm."
 
 
 class State(NamedTuple):
@@ -36,6 +39,8 @@ class State(NamedTuple):
 
 
 class TrainPrograms:
+    """Each method lowers one program, and its docstring says what that takes and returns."""
+
     def __init__(self, config: RunConfig, model: ModelConfig, placement: Placement) -> None:
         self._config = config
         self._placement = placement
@@ -44,20 +49,28 @@ class TrainPrograms:
         self.optimizer = Optimizer(config.train)
         self._remat = placement.on_tpu if config.train.remat is None else config.train.remat
         self.buckets = bucket_ladder(config, placement.rows)
-        params = trained_shapes(self._decoder)
+        self.algorithm = algorithm_of(config.train)
+        self.own_parameters = {_OWN + n: a for n, a in self.algorithm.own_parameters().items()}
+        """The first values of what the algorithm trains beside the policy."""
+        params = trained_shapes(self._decoder) | jax.eval_shape(lambda: self.own_parameters)
         self.state: Any = placement.place(
             State(params, jax.eval_shape(self.optimizer.init, params))
         )
-        frozen = shapes_of(self._start) if config.train.lora or config.train.kl else {}
+        self.policy: dict[str, Any] = {
+            n: s for n, s in self.state.params.items() if n not in self.own_parameters
+        }
+        """The trained parameters that samplers are sent."""
+        keeps_start = config.train.lora or self.algorithm.needs_reference
+        frozen = shapes_of(self._start) if keeps_start else {}
         self.frozen: dict[str, ShapeDtypeStruct] = placement.place(frozen, placement.dtype)
         """The starting model's parameters that the loss reads and no step changes."""
 
     def batch(self, bucket: Bucket) -> Batch:
         def placed(array: Any) -> ShapeDtypeStruct:
-            sharding = self._placement.sharding(*[ROWS][: array.ndim])
+            sharding = self._placement.sharding(ROWS) if array.ndim else self._placement.replicated
             return ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-        return Batch(*map(placed, empty_batch(bucket)))
+        return jax.tree.map(placed, empty_batch(bucket, self.algorithm.columns))
 
     def accumulate(self, bucket: Bucket) -> Lowered:
         """(params, frozen, gradient sum, batch) -> (gradient sum, the metrics' sums)"""
@@ -97,15 +110,16 @@ class TrainPrograms:
         ).lower(params)
 
     def snapshot(self) -> Lowered:
-        """params -> a copy in the samplers' precision and Hugging Face's orientation"""
+        """params -> a copy of the policy's, in the samplers' precision and Hugging Face's orientation"""
         placement = self._placement
 
         def copy(params: Params) -> Params:
-            return {n: jnp.array(p, placement.dtype) for n, p in transpose_layers(params).items()}
+            policy = transpose_layers({name: params[name] for name in self.policy})
+            return {name: jnp.array(array, placement.dtype) for name, array in policy.items()}
 
         outputs = {
             name: (placement.transposed(shape) if shape.ndim == 3 else shape).sharding
-            for name, shape in self.state.params.items()
+            for name, shape in self.policy.items()
         }
         return jax.jit(copy, out_shardings=outputs).lower(self.state.params)
 
@@ -135,15 +149,16 @@ class TrainPrograms:
     def _with_gradient(
         self, params: Params, frozen: Params, total: Params, batch: Batch
     ) -> tuple[Params, dict[str, Array]]:
-        train = self._config.train
-        reference = self._logprobs(bind(self._start, frozen), batch)[0] if train.kl else None
+        algorithm, reference = self.algorithm, None
+        if algorithm.needs_reference:
+            reference, _ = self._logprobs(bind(self._start, frozen), batch)
+        environments = [environment.name for environment in self._config.environments]
 
         def loss(params: Params) -> tuple[Array, dict[str, Array]]:
             logprobs, entropy = self._logprobs(self._model(frozen | params), batch)
-            value, sums = policy_loss(logprobs, entropy, batch, train, reference)
-            if len(names := [environment.name for environment in self._config.environments]) > 1:
-                sums |= sums_by_environment(logprobs, entropy, batch, names)
-            return value, sums
+            own = {name.removeprefix(_OWN): params[name] for name in self.own_parameters}
+            inputs = loss_inputs(batch, logprobs, entropy, reference, own)
+            return summed_loss(algorithm, inputs, environments)
 
         gradient, sums = jax.grad(loss, has_aux=True)(params)
         return optax.tree.add(total, gradient), sums

@@ -6,8 +6,7 @@ import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
 from tests.support.tiny import write_model
-from tunix_broker.protocol.refusals import Refused
-from tunix_broker.store.resuming import keys_at
+from tunix_broker.protocol.conversations import Refused
 from tunix_common.errors import InputError
 
 PIPELINE = {"max_staleness": 1}
@@ -53,7 +52,7 @@ def test_a_model_is_known_by_its_files_not_by_its_place(broker, configure, tiny_
 
 def test_a_new_learning_rate_governs_the_steps_after_the_last_checkpoint(broker, configure):
     broker.restart(configure(pipeline=PIPELINE, train={"learning_rate": 0.5}))
-    rates = [keys_at(broker.store, step)["train"]["learning_rate"] for step in (1, 2, 3, 4)]
+    rates = [broker.store.config_at(step)["train"]["learning_rate"] for step in (1, 2, 3, 4)]
     assert rates == [2e-3, 2e-3, 0.5, 0.5]
     with pytest.raises(Refused, match=r"taken with another train\.learning_rate"):
         Trainer(broker, "without-the-checkpoint", version=0)
@@ -71,4 +70,4 @@ def test_before_any_episode_is_graded_anything_may_change(configure):
     broker = Broker(configure())
     Worker(broker).finish(0, fail=True)
     broker.restart(configure(seed=1, train={"algorithm": "dapo"}))
-    assert keys_at(broker.store, 1)["train"]["algorithm"] == "dapo"
+    assert broker.store.config_at(1)["train"]["algorithm"] == "dapo"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
-from tunix_broker.protocol.refusals import Refused, Replaced, Superseded
+from tunix_broker.protocol.conversations import Refused, Replaced, Superseded
 
 
 def test_a_new_trainer_is_sent_the_steps_after_its_checkpoint_byte_for_byte(configure):

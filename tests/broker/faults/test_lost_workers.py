@@ -144,7 +144,7 @@ def test_resumed_at_version_100_with_a_paused_trainer_admission_keeps_its_bounds
     assert list(trainer.steps) == [101, 102, 103]
     staleness = [
         json.loads(row[0])["staleness_max"]
-        for row in broker.store.rows("SELECT metrics FROM steps")
+        for row in broker.store.db.rows("SELECT metrics FROM steps")
     ]
     assert max(staleness) == 2
 
@@ -153,7 +153,7 @@ def test_a_full_disk_is_an_error_and_keeps_every_acknowledged_episode(configure)
     broker = Broker(configure(train={"steps": 1000}))
     worker, trainer = Worker(broker), Trainer(broker)
     broker.store.db.execute(
-        f"PRAGMA max_page_count = {broker.store.value('PRAGMA page_count') + 2}"
+        f"PRAGMA max_page_count = {broker.store.db.value('PRAGMA page_count') + 2}"
     )
     committed = 0
     with pytest.raises(sqlite3.OperationalError) as failure:
@@ -166,7 +166,7 @@ def test_a_full_disk_is_an_error_and_keeps_every_acknowledged_episode(configure)
     assert is_disk_full(failure.value)
 
     broker.restart()
-    assert broker.store.value("PRAGMA integrity_check") == "ok"
+    assert broker.store.db.value("PRAGMA integrity_check") == "ok"
     assert len(list(read_episodes(broker.store))) == committed > 0
     goal = broker.progress.published + 2
     trainer = Trainer(broker, "second")

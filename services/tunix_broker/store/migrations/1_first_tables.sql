@@ -1,4 +1,4 @@
--- Format version 1 of a run's log. Times are Unix seconds.
+-- Format 1. Times are Unix seconds.
 
 -- One row for each start of the broker with a changed run file.
 CREATE TABLE configs (

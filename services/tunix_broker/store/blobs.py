@@ -1,0 +1,35 @@
+"""Where a run's bulk is kept: the bodies of its episodes, and its tasks.
+
+Everything else in the store is small. These two are reached only by key, and never through a join,
+so that they can be kept somewhere else than in `run.db`, such as in a bucket.
+"""
+
+from typing import Protocol
+
+from tunix_broker.store.database import Database
+
+
+class Blobs(Protocol):
+    """Bytes by key. What a key holds never changes."""
+
+    def put(self, key: int | str, content: bytes) -> None:
+        """Does nothing if the key is there. The content must outlive the store's next commit."""
+
+    def get(self, key: int | str) -> bytes: ...
+
+
+class TableBlobs:
+    """Blobs in a table of `run.db`, so that each is committed with the row that refers to it."""
+
+    def __init__(self, db: Database, table: str, key_column: str, content_column: str) -> None:
+        self._db = db
+        self._insert = (
+            f"INSERT OR IGNORE INTO {table} ({key_column}, {content_column}) VALUES (?, ?)"
+        )
+        self._select = f"SELECT {content_column} FROM {table} WHERE {key_column} = ?"
+
+    def put(self, key: int | str, content: bytes) -> None:
+        self._db.execute(self._insert, key, content)
+
+    def get(self, key: int | str) -> bytes:
+        return bytes(self._db.value(self._select, key))

@@ -1,0 +1,167 @@
+"""The queries behind metrics, `tunixctl status` and the dashboard. None writes, or reads a body."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from tunix_broker.store.database import Database
+from tunix_broker.store.records import Row
+
+Series = Literal["steps", "evaluations"]
+"""The two kinds of thing that end with a line of metrics."""
+Split = Literal["train", "eval"]
+Order = Literal["newest", "slowest", "best", "worst"]
+
+_FIGURES = "SELECT episodes.*, environment FROM groups JOIN episodes ON group_id = groups.id"
+# CROSS JOIN makes SQLite go through the episodes in their own order, so that a LIMIT ends it early.
+_EPISODES = "episodes CROSS JOIN groups ON group_id = groups.id"
+_SUMMARY = f"""SELECT episodes.id, environment, group_id AS "group", idx AS "index", status, reward,
+                      step, evaluation, turns, tokens, seconds, started, episodes.ended
+               FROM {_EPISODES}"""
+_IN_STEP_AND_SPLIT = """(?1 IS NULL OR step = ?1 OR evaluation = ?1)
+                        AND (?2 IS NULL OR (evaluation IS NULL) = (?2 = 'train'))"""
+_ORDERS = {
+    "newest": "episodes.id DESC",
+    "slowest": "seconds DESC, episodes.id DESC",
+    "best": "reward DESC, episodes.id DESC",
+    "worst": "reward NULLS LAST, episodes.id DESC",
+}
+
+
+class Reports:
+    """Read as `RunStore.reports`. An episode's `id` counts the episodes in the order of their ends."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    # Lines of metrics
+
+    def step_metrics(self, step: int) -> dict[str, Any] | None:
+        text = self._db.value("SELECT metrics FROM steps WHERE step = ?", step)
+        return json.loads(text) if text else None
+
+    def lines_after(self, series: Series, step: int) -> Iterator[tuple[int, str]]:
+        """Each later step and its metrics as JSON, up to the first that has none yet."""
+        # A query for each, so that none stays open while the caller works.
+        query = f"SELECT step, metrics FROM {series} WHERE step > ? ORDER BY step LIMIT 1"
+        while (rows := self._db.rows(query, step)) and rows[0]["metrics"]:
+            step = rows[0]["step"]
+            yield step, rows[0]["metrics"]
+
+    def last_metrics(self, series: Series, count: int) -> list[dict[str, Any]]:
+        """Oldest first."""
+        query = f"SELECT metrics FROM {series} WHERE metrics IS NOT NULL ORDER BY step DESC LIMIT ?"
+        return [json.loads(text) for text in reversed(self._db.column(query, count))]
+
+    def evaluation_rewards(self) -> list[Row]:
+        query = """SELECT step, json_extract(metrics, '$.reward') AS reward FROM evaluations
+                   WHERE metrics IS NOT NULL ORDER BY step"""
+        return self._db.rows(query)
+
+    # Times. Each is 0 if the event has not happened.
+
+    def began_at(self) -> float:
+        """When the run's first broker started."""
+        return self._db.value("SELECT min(time) FROM configs") or 0.0
+
+    def first_group_started_at(self) -> float:
+        return self._db.value("SELECT min(started) FROM groups") or 0.0
+
+    def last_episode_ended_at(self) -> float:
+        return self._db.value("SELECT max(ended) FROM episodes") or 0.0
+
+    def closed_at(self, step: int) -> float:
+        return self._db.value("SELECT closed FROM steps WHERE step = ?", step) or 0.0
+
+    def published_at(self, step: int) -> float:
+        metrics = self.step_metrics(step)
+        return metrics["time"] if metrics else 0.0
+
+    # What the figures of a step or an evaluation are computed from
+
+    def trained_episodes(self, step: int) -> list[Row]:
+        """The step's graded episodes."""
+        return self._db.rows(f"{_FIGURES} WHERE step = ? AND advantage IS NOT NULL", step)
+
+    def evaluated_episodes(self, step: int) -> list[Row]:
+        return self._db.rows(f"{_FIGURES} WHERE evaluation = ?", step)
+
+    def generated_since(self, since: float) -> list[Row]:
+        """The training episodes, of any status, that were stored after this time."""
+        before = self._db.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
+        last_of_group = "SELECT max(id) FROM episodes AS e WHERE e.group_id = groups.id"
+        query = f"""SELECT episodes.*, environment, state, episodes.id = ({last_of_group}) AS is_last
+                    FROM {_EPISODES} WHERE episodes.id > ? AND evaluation IS NULL"""
+        return self._db.rows(query, before or 0)
+
+    def micro_batch_totals(self, step: int) -> Row:
+        query = """SELECT count(*) AS count, total(rows * length) AS slots, total(tokens) AS tokens,
+                          total(unshared) AS unshared
+                   FROM micro_batches WHERE step = ?"""
+        return self._db.rows(query, step)[0]
+
+    def groups_trained(self, up_to_step: int) -> dict[str, int]:
+        """By environment."""
+        query = "SELECT environment, count(*) FROM groups WHERE step <= ? GROUP BY environment"
+        return {row[0]: row[1] for row in self._db.rows(query, up_to_step)}
+
+    # What a step waited for. Each gives the last episode of a group that had ended by `time`.
+
+    def last_to_hold_open(self, step: int, time: float) -> Row | None:
+        """Among the groups that could keep this step from closing."""
+        condition = "step = ? OR state IN ('failed', 'filtered') OR evaluation = 0"
+        return self._last_to_end(time, condition, step)
+
+    def last_to_end_besides(self, group: int, time: float) -> Row | None:
+        return self._last_to_end(time, "group_id != ?", group)
+
+    def _last_to_end(self, time: float, condition: str, value: int) -> Row | None:
+        query = f"""SELECT episodes.id, idx, group_id, environment, version, state, started,
+                           groups.ended
+                    FROM {_EPISODES} WHERE groups.ended <= ? AND ({condition})
+                    ORDER BY episodes.id DESC LIMIT 1"""
+        return next(iter(self._db.rows(query, time, value)), None)
+
+    # Episodes for people to look at. A summary has the columns of `_SUMMARY`.
+
+    def episode_ids(self, step: int | None, split: str | None, last: int | None) -> list[int]:
+        """Oldest first. None sets no condition."""
+        query = f"""SELECT episodes.id FROM episodes JOIN groups ON group_id = groups.id
+                    WHERE {_IN_STEP_AND_SPLIT} ORDER BY episodes.id DESC LIMIT ?3"""
+        return self._db.column(query, step, split, -1 if last is None else last)[::-1]
+
+    def episode_ids_during(self, start: float, end: float) -> list[int]:
+        """In the order in which their groups started."""
+        query = f"""SELECT episodes.id FROM {_EPISODES}
+                    WHERE episodes.ended > ? AND started < ? ORDER BY started, idx"""
+        return self._db.column(query, start, end)
+
+    def episode_figures(self, id: int) -> Row:
+        query = f"""SELECT episodes.*, environment, evaluation, step FROM {_EPISODES}
+                    WHERE episodes.id = ?"""
+        return self._db.rows(query, id)[0]
+
+    def summary(self, id: int) -> Row | None:
+        return next(iter(self._db.rows(f"{_SUMMARY} WHERE episodes.id = ?", id)), None)
+
+    def summaries_during(self, start: float, end: float) -> list[Row]:
+        """Slowest first."""
+        during = "episodes.ended > ? AND episodes.ended - seconds < ?"
+        return self._db.rows(f"{_SUMMARY} WHERE {during} ORDER BY seconds DESC", start, end)
+
+    def summaries(
+        self,
+        *,
+        step: int | None,
+        split: Split | None,
+        environment: str | None,
+        status: str | None,
+        order: Order,
+        limit: int,
+        offset: int,
+    ) -> list[Row]:
+        """None sets no condition."""
+        query = f"""{_SUMMARY} WHERE {_IN_STEP_AND_SPLIT}
+                    AND (?3 IS NULL OR environment = ?3) AND (?4 IS NULL OR status = ?4)
+                    ORDER BY {_ORDERS[order]} LIMIT ?5 OFFSET ?6"""
+        return self._db.rows(query, step, split, environment, status, limit, offset)

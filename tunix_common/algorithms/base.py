@@ -1,0 +1,138 @@
+"""What the broker and the trainer ask of a training algorithm.
+
+Each builds the same object from the run file. The broker calls the methods that grade episodes and
+fill the columns, and the trainer those that compute the loss. The broker must not load JAX, so an
+algorithm imports it inside the trainer's methods.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tunix_common.protos.episode_pb2 import Episode
+from tunix_common.rpc.arrays import FLOAT, INT, unpack_floats
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from tunix_common.config.train import TrainConfig
+
+
+class SegmentTargets(NamedTuple):
+    """The sampled tokens of one segment of a graded episode. Each becomes a target of the loss."""
+
+    episode: Episode
+    segment: int
+    positions: np.ndarray
+    """Where the targets are in `episode.segments[segment]`."""
+    advantage: float
+    weight: float
+    """Each target's share of the loss, before the step's denominator."""
+    environment: int
+    """The place of the episode's environment in the run file."""
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """An array with one entry for each target, which travels in every micro-batch.
+
+    To add one, list it in an algorithm's `columns`, and read it in that algorithm's `loss`.
+    """
+
+    name: str
+    read: Callable[[SegmentTargets], ArrayLike]
+    """Gives a value for each of a segment's targets, or one for all. It runs in the broker."""
+    dtype: np.dtype = FLOAT
+
+
+def _sampler_logprobs(targets: SegmentTargets) -> np.ndarray:
+    return unpack_floats(targets.episode.segments[targets.segment].logprobs)[targets.positions]
+
+
+class LossInputs(NamedTuple):
+    """One micro-batch after the forward pass. Arrays are [rows, targets], and 0 where not `real`."""
+
+    real: Array
+    """False for padding."""
+    logprobs: Array
+    entropy: Array
+    """For metrics: it has no gradient."""
+    reference_logprobs: Array | None
+    """The starting model's, if the algorithm `needs_reference`."""
+    episodes: Array
+    """Numbers the micro-batch's episodes, if the algorithm `needs_whole_episodes`."""
+    columns: Mapping[str, Array]
+    parameters: Mapping[str, Array]
+    """The current values of the algorithm's `own_parameters`."""
+
+
+class Algorithm(abc.ABC):
+    """Says how graded episodes become a loss. `registry` lists the algorithms by name."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]
+    """Each value of `train.algorithm` that chooses this class, with its defaults for other keys."""
+
+    columns: ClassVar[tuple[Column, ...]] = (
+        Column("logprobs", _sampler_logprobs),
+        Column("weights", lambda targets: targets.weight),
+        Column("environments", lambda targets: targets.environment, INT),
+    )
+    """The trainer itself reads these three. A subclass adds its own to them."""
+
+    def __init__(self, train: TrainConfig) -> None:
+        self.train = train
+
+    @classmethod
+    def with_defaults(cls, name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The `train` section as written, plus the defaults of the preset `name`."""
+        return {**cls.presets[name], **keys}
+
+    # In the broker
+
+    def check(self) -> None:  # noqa: B027
+        """Raises InputError before the run starts, if the broker's methods could not work."""
+
+    @abc.abstractmethod
+    def advantages(self, rewards: Sequence[float]) -> list[float] | None:
+        """One for each of a group's graded episodes, or None to replace the group with another."""
+
+    @abc.abstractmethod
+    def weigh(self, tokens: int) -> tuple[float, float]:
+        """For an episode with so many targets: the weight of each, and its share of the denominator."""
+
+    def denominator(self, tokens: Sequence[int]) -> float:
+        """What a step's loss is divided by, given the number of targets in each of its episodes."""
+        return sum(self.weigh(count)[1] for count in tokens) or 1
+
+    def has_gradient(self, advantage: float) -> bool:
+        """Whether an episode with this advantage is worth a forward pass."""
+        return True
+
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether all of an episode's segments must be in one micro-batch."""
+        return False
+
+    # In the trainer
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss reads the starting model's logprobs, which costs a forward pass."""
+        return False
+
+    def own_parameters(self) -> dict[str, np.ndarray]:
+        """The first values of what it trains beside the policy, in float32.
+
+        They are in every checkpoint. Only the policy's parameters are published and exported.
+        """
+        return {}
+
+    @abc.abstractmethod
+    def loss(self, inputs: LossInputs) -> tuple[Array, dict[str, Array]]:
+        """Each target's loss before its weight, and metrics of the same shape. Runs under `jax.jit`."""
