@@ -14,6 +14,7 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.malformed import DEEP_JSON, damaged, examples, messages
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
+from tunix_broker.monitoring.transcript import transcript
 from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.service import serve
@@ -27,11 +28,14 @@ from tunix_common.rpc.server import Server
 
 VOCABULARY = 11
 SPAN = {"name": "step", "start": 1.7e9, "end": 1.7e9 + 1}
+REPLY = {"start": 2, "end": 3, "finish": "FINISH_STOP", "reward": 1}
 
 
 def submit(index, **changes):
     episode = make_episode(0, index, reward=float(index))
     episode.spans.add(**SPAN)
+    if "segments" not in changes:
+        episode.replies.add(**REPLY | {"reward": index})
     for name, value in changes.items():
         episode.ClearField(name)
         episode.MergeFrom(type(episode)(**{name: value}))
@@ -106,6 +110,7 @@ def test_one_malformed_message_leaves_the_log_sound(perform, script):
     for episode in episodes:
         json.dumps(episode, allow_nan=False)
         assert episode["index"] in (0, 1)
+        assert all(isinstance(entry, dict) for entry in transcript(episode))
         for segment in episode["segments"]:
             assert len(segment["tokens"]) == len(segment["logprobs"]) == len(segment["versions"])
             assert set(segment["tokens"]) <= set(range(VOCABULARY))
@@ -121,6 +126,14 @@ def with_arrays(**arrays):
 
 
 FAULTS = {
+    "reply in no segment": {"replies": [REPLY | {"segment": 1}]},
+    "reply past its segment": {"replies": [REPLY | {"end": 4}]},
+    "reply over the prompt": {"replies": [REPLY | {"start": 1}]},
+    "reply twice": {"replies": [REPLY, REPLY | {"reward": 0}]},
+    "reply its own parent": {"replies": [REPLY | {"parent": 0}]},
+    "reply with no finish": {"replies": [REPLY | {"finish": 0}]},
+    "reply with another reward": {"replies": [REPLY | {"reward": 2}]},
+    "reply with a NaN reward": {"replies": [REPLY | {"reward": math.nan}]},
     "fewer logprobs": with_arrays(logprobs=8),
     "fewer versions": with_arrays(versions=4),
     "part of a token": with_arrays(tokens=11, logprobs=11, versions=11),

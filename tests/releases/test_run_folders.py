@@ -158,7 +158,6 @@ def test_a_replay_passes_the_checkpoint_and_ends_where_the_releases_did(old):
     assert old.gap("replayed", "exported") > 10 * TOLERANCE
 
 
-@pytest.mark.xfail(strict=True, reason="SQLite writes its -shm and -wal files even to read")
 @pytest.mark.parametrize("ending", ["killed", "closed"])
 @pytest.mark.parametrize("command", ["status run", "episodes run", "export run exported"])
 def test_reading_changes_no_file(old, command, ending):
