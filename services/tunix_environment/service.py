@@ -15,6 +15,7 @@ from tunix_common.protos.environment_pb2 import Busy, PlayRequest, PlayResponse,
 from tunix_common.rpc.limits import OverLimit, check_size, parse_json
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Gauge
 from tunix_common.user_code import calls
 from tunix_environment.instance import Instance, load_environment
 from tunix_environment.isolation.parent import IsolatedInstance
@@ -37,7 +38,7 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
         self._draining = draining
         self._closing: set[asyncio.Task[None]] = set()
         self._places: set[Instance | IsolatedInstance] = set()
-        recorder.gauge("open_episodes", lambda: self.open_episodes)
+        recorder.gauge(Gauge.OPEN_EPISODES, lambda: self.open_episodes)
 
     @property
     def open_episodes(self) -> int:

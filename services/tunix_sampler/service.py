@@ -16,6 +16,7 @@ from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Cause, Gauge, SpanName
 from tunix_sampler.engines.base import Engine, EngineDead, Request
 from tunix_sampler.engines.lora import LoraEngine
 from tunix_sampler.engines.registry import make_engine
@@ -43,7 +44,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
         self._follower = follower
         self.accepting = False
         self.open_requests = 0
-        recorder.gauge("open_requests", lambda: self.open_requests)
+        recorder.gauge(Gauge.OPEN_REQUESTS, lambda: self.open_requests)
 
     async def Generate(
         self, requests: AsyncIterator[GenerateRequest], context: grpc.aio.ServicerContext
@@ -75,7 +76,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
             Request(prompt, request.max_tokens, request.temperature, stops, request.seed)
         )
         reply: list[int] = []
-        with recorder.shared_span("generate"):
+        with recorder.shared_span(SpanName.GENERATE):
             async with contextlib.aclosing(chunks):
                 async for chunk in chunks:
                     reply += chunk.tokens
@@ -131,7 +132,7 @@ async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> Non
     follower.weights_server.add_to(server)
 
     async def work() -> None:
-        with recorder.span("compile", "engine start"):
+        with recorder.span(Cause.COMPILE, "engine start"):
             await engine.start()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(engine.run())

@@ -8,6 +8,7 @@ import jax
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.tensors import tensor_shapes
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Gauge
 
 
 def flops_per_token(model: ModelConfig, frozen: bool) -> int:
@@ -35,5 +36,5 @@ def peak_flops() -> float | None:
 def report_flops(model: ModelConfig, frozen: bool) -> None:
     """Reports both as gauges. `frozen` says that only LoRA adapters are trained."""
     flops, peak = flops_per_token(model, frozen), peak_flops()
-    recorder.gauge("flops_per_token", lambda: flops)
-    recorder.gauge("peak_flops", lambda: peak)
+    recorder.gauge(Gauge.FLOPS_PER_TOKEN, lambda: flops)
+    recorder.gauge(Gauge.PEAK_FLOPS, lambda: peak)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Cause
 
 T = TypeVar("T")
 
@@ -21,20 +22,20 @@ class StepTimer:
     def run(self, name: str, step: int, function: Callable[..., T], *arguments: Any) -> T:
         """Calls the function, which keeps the trainer busy until it returns."""
         totals = recorder.current.get().span_seconds
-        before = totals.get("compile", 0)
+        before = totals.get(Cause.COMPILE, 0)
         with recorder.span(name, f"step {step}") as span:
             result = function(*arguments)
         # The chips are idle while XLA compiles, which comes before the work that needed it.
-        began = min(span.start + (totals.get("compile", 0) - before), span.end)
-        if totals.get("compile", 0) > before:
-            self._spans.append(Span(name="compile", start=span.start, end=began))
+        began = min(span.start + (totals.get(Cause.COMPILE, 0) - before), span.end)
+        if totals.get(Cause.COMPILE, 0) > before:
+            self._spans.append(Span(name=Cause.COMPILE, start=span.start, end=began))
         self._spans.append(Span(name=name, start=began, end=span.end))
         return result
 
     def report(self, step: int, metrics: Mapping[str, float]) -> StepApplied:
         """Ends the step, and begins the next."""
         whole = Span(name="step", start=self._began, end=time.time())
-        busy = sum(span.end - span.start for span in self._spans if span.name != "compile")
+        busy = sum(span.end - span.start for span in self._spans if span.name != Cause.COMPILE)
         share = min(busy / max(whole.end - whole.start, 1e-9), 1)
         applied = StepApplied(
             step=step, metrics={**metrics, "trainer_busy": share}, spans=[whole, *self._spans]

@@ -8,6 +8,7 @@ import jax
 
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Cause
 
 _count = 0
 
@@ -31,7 +32,7 @@ def _listen(event: str, duration_secs: float, **kwargs: str | int) -> None:
     if event == "/jax/core/compile/backend_compile_duration":
         _count += 1
         end, function = time.time(), str(kwargs.get("fun_name", ""))
-        span = Span(name="compile", start=end - duration_secs, end=end, detail=function)
+        span = Span(name=Cause.COMPILE, start=end - duration_secs, end=end, detail=function)
         recorder.current.get().add(span)
         recorder.count("compiles")
 

@@ -28,6 +28,7 @@ from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import duty_cycle, prometheus, recorder
 from tunix_common.telemetry.logs import configure_logs
+from tunix_common.telemetry.names import Gauge
 from tunix_common.telemetry.reporter import reporting
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
@@ -144,7 +145,7 @@ async def observed(
         yield
         return
     if service == "rollout":
-        recorder.gauge("open_episodes", lambda: len(notes.episodes))
+        recorder.gauge(Gauge.OPEN_EPISODES, lambda: len(notes.episodes))
     if service in ("trainer", "sampler"):
         _offer_profiles(config, service, server, notes)
         if duty_cycle.has_tpu_runtime():

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tunix_common.telemetry.names import Gauge, SpanName
 from tunix_common.telemetry.recorder import Recorder
 
 _POLL_SECONDS = 5
@@ -32,7 +33,7 @@ def watch_duty_cycle(notes: Recorder) -> None:
     def poll() -> None:
         # JAX or the engine must be the one to load libtpu. The first span of work shows that it
         # has.
-        while not any(name in notes.span_seconds for name in ("generate", "optimizer_step")):
+        while not any(name in notes.span_seconds for name in (SpanName.GENERATE, "optimizer_step")):
             time.sleep(_POLL_SECONDS)
         warned = False
         while True:
@@ -42,7 +43,7 @@ def watch_duty_cycle(notes: Recorder) -> None:
                 if not warned:
                     _log.warning("the TPU's duty cycle cannot be read: %r", error)
                 value, warned = None, True
-            notes.gauges["duty_cycle"] = lambda value=value: value  # type: ignore[misc]
+            notes.gauges[Gauge.DUTY_CYCLE] = lambda value=value: value  # type: ignore[misc]
             time.sleep(_POLL_SECONDS)
 
     threading.Thread(target=poll, name="duty cycle", daemon=True).start()

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tunix_common.telemetry.names import Cause, Detail
+
 _SATURATED = 0.8
 _SUBJECTS = {
-    "environment": "environments",
-    "reward": "rewards",
-    "sampler_queue": "a place in a sampler",
-    "generation": "generation",
-    "weights": "the weights to reach the samplers",
-    "staleness": "groups that may not start yet",
-    "compile": "compilation",
-    "other": "the broker and the rollout workers",
+    Cause.ENVIRONMENT: "environments",
+    Cause.REWARD: "rewards",
+    Cause.SAMPLER_QUEUE: "a place in a sampler",
+    Cause.GENERATION: "generation",
+    Cause.WEIGHTS: "the weights to reach the samplers",
+    Cause.STALENESS: "groups that may not start yet",
+    Cause.COMPILE: "compilation",
+    Cause.OTHER: "the broker and the rollout workers",
 }
 
 
@@ -39,9 +41,9 @@ def advise(
     fact = f"The trainer waits {share} for {_SUBJECTS[cause]}{_culprit(cause, wait)}"
     if scale := _what_to_scale(cause, wait, recent, situation, environments):
         return f"{fact}: {scale}."
-    if cause == "compile":
+    if cause == Cause.COMPILE:
         return f"{fact}: that should end after warm-up, and more replicas will not help."
-    if cause == "other":
+    if cause == Cause.OTHER:
         return f"{fact}: more replicas will not help, so check the broker's disk and the network."
     at_bound = pipeline["depth"] in ("auto", pipeline["max_staleness"])
     key = "pipeline.max_staleness" if at_bound else "pipeline.depth"
@@ -58,12 +60,13 @@ def _absent(situation: Mapping[str, Any], environments: Sequence[str]) -> str | 
 
 
 def _culprit(cause: str, wait: Mapping[str, Any]) -> str:
-    if cause not in ("environment", "reward") or not wait:
+    if cause not in (Cause.ENVIRONMENT, Cause.REWARD) or not wait:
         return ""
     environment, detail = wait["environment"], wait["detail"]
-    if cause == "environment" and detail.startswith("tool "):
-        return f", most of all the tool `{detail.removeprefix('tool ')}` of `{environment}`"
-    if detail == "no replica":
+    if cause == Cause.ENVIRONMENT and detail.startswith(Detail.TOOL_PREFIX):
+        tool = detail.removeprefix(Detail.TOOL_PREFIX)
+        return f", most of all the tool `{tool}` of `{environment}`"
+    if detail == Detail.NO_REPLICA:
         return f", most of all a free host of `{environment}`"
     return f", most of all `{environment}`"
 
@@ -82,15 +85,15 @@ def _what_to_scale(
         for replica in situation["replicas"]
         if replica["cpu"] >= _SATURATED
     )
-    if cause == "sampler_queue" or (
-        cause == "generation" and (recent["sampler_busy"] or 0) >= _SATURATED
+    if cause == Cause.SAMPLER_QUEUE or (
+        cause == Cause.GENERATION and (recent["sampler_busy"] or 0) >= _SATURATED
     ):
         return "scale the sampler Deployment"
-    if cause in ("environment", "reward") and (
-        wait.get("detail") == "no replica" or saturated[environment]
+    if cause in (Cause.ENVIRONMENT, Cause.REWARD) and (
+        wait.get("detail") == Detail.NO_REPLICA or saturated[environment]
     ):
         kind = "environment Deployment" if environment in hosted else "servers"
         return f"scale the {kind} of `{environment}`"
-    if cause != "compile" and (situation["workers_full"] >= 0.5 or saturated["rollout"]):
+    if cause != Cause.COMPILE and (situation["workers_full"] >= 0.5 or saturated["rollout"]):
         return "scale the rollout Deployment, whose workers have no room"
     return None

@@ -7,6 +7,7 @@ sooner. Before its group started, the step waited for whatever kept that group f
 from tunix_broker.monitoring.intervals import Stretch, clip, flatten
 from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
+from tunix_common.telemetry.names import Cause
 
 # A group that starts this soon after a place came free is taken to have waited for that place.
 _PROMPT_SECONDS = 0.5
@@ -30,7 +31,7 @@ def critical_path(store: RunStore, step: int, since: float, closed: float) -> li
             earlier = None
         replaces_earlier = earlier is not None and earlier["state"] in ("failed", "filtered")
         if not replaces_earlier and started - published < _PROMPT_SECONDS:
-            path.insert(0, Stretch(0, started, "staleness"))
+            path.insert(0, Stretch(0, started, Cause.STALENESS))
             break
         awaited = earlier
     return clip(path, since, closed)

@@ -6,17 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tunix_common.protos.episode_pb2 import Span
+from tunix_common.telemetry.names import Cause, Detail, SpanName
 
-CAUSES = (
-    "environment",
-    "reward",
-    "sampler_queue",
-    "generation",
-    "weights",
-    "staleness",
-    "compile",
-    "other",
-)
+CAUSES = tuple(cause.value for cause in Cause)
 
 Interval = tuple[float, float]
 
@@ -36,9 +28,9 @@ class Stretch(NamedTuple):
 
 def cause_of(span: Span) -> tuple[str, str]:
     """The cause that one of an episode's spans counts under, and the detail."""
-    if span.name == "tool":
-        return "environment", f"tool {span.detail}"
-    return (span.name, span.detail) if span.name in CAUSES else ("other", span.name)
+    if span.name == SpanName.TOOL:
+        return Cause.ENVIRONMENT, Detail.TOOL_PREFIX + span.detail
+    return (span.name, span.detail) if span.name in CAUSES else (Cause.OTHER, span.name)
 
 
 def flatten(spans: Iterable[Span]) -> list[Stretch]:
@@ -89,7 +81,7 @@ def gaps(start: float, end: float, taken: Iterable[Interval]) -> list[Interval]:
 def explain(idle: Iterable[Interval], *layers: Sequence[Stretch]) -> list[Stretch]:
     """Gives each idle moment the cause of the first layer that covers it, or else `other`."""
     if not layers:
-        return [Stretch(start, end, "other") for start, end in idle]
+        return [Stretch(start, end, Cause.OTHER) for start, end in idle]
     explained = []
     for start, end in idle:
         covered = clip(layers[0], start, end)

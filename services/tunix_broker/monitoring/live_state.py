@@ -7,6 +7,7 @@ from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.replicas import RecentMean
 from tunix_broker.run import Run
 from tunix_common.protos.broker_pb2 import WatchResponse
+from tunix_common.telemetry.names import Cause, Gauge
 
 _SILENT_SECONDS = 15
 _MAX_EPISODES = 100
@@ -47,7 +48,7 @@ class LiveState:
         """The running episodes of the groups that could fill the open step, oldest first."""
         run, admission = self._run, self._run.admission
         groups = run.dispatcher.leases.groups
-        versions = [s.report.gauges.get("version", 0) for s in self._monitor.of("sampler")]
+        versions = [s.report.gauges.get(Gauge.VERSION, 0) for s in self._monitor.of("sampler")]
         running = [e for worker in self._monitor.of("rollout") for e in worker.report.episodes]
         awaited: list[dict[str, Any]] = []
         for episode in sorted(running, key=lambda episode: (episode.group, episode.index)):
@@ -56,8 +57,8 @@ class LiveState:
                 continue
             cause, detail = cause_of(episode.doing)
             # The worker learns only from the reply that its request was held for the weights.
-            if cause == "generation" and versions and max(versions) < group.version:
-                cause = "weights"
+            if cause == Cause.GENERATION and versions and max(versions) < group.version:
+                cause = Cause.WEIGHTS
             awaited.append(
                 {
                     "environment": group.environment,

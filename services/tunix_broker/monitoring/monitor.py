@@ -21,6 +21,7 @@ from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.protos.telemetry_pb2 import ReportRequest
+from tunix_common.telemetry.names import Cause, Detail, Gauge
 
 _MAX_UNSAVED = 50_000
 _MAX_PATH = 10_000
@@ -84,7 +85,7 @@ class Monitor:
         generated = reports.generated_since(reports.published_at(step - 1))
         tokens = reports.micro_batch_totals(step)["tokens"]
         # Of a trainer's several hosts, only the first reports its FLOPs.
-        first_hosts = [r for r in self.of("trainer") if "flops_per_token" in r.report.gauges]
+        first_hosts = [r for r in self.of("trainer") if Gauge.FLOPS_PER_TOKEN in r.report.gauges]
         trainer = max(first_hosts or self.of("trainer"), key=lambda r: r.report.time, default=None)
         gauges = dict(trainer.report.gauges) if trainer else {}
         if trainer:
@@ -93,7 +94,7 @@ class Monitor:
         def rate(amount: float) -> float | None:
             return amount / seconds if seconds else None
 
-        peak, flops = gauges.get("peak_flops"), gauges.get("flops_per_token")
+        peak, flops = gauges.get(Gauge.PEAK_FLOPS), gauges.get(Gauge.FLOPS_PER_TOKEN)
         return {
             "seconds": seconds,
             "idle": seconds_by_cause(idle),
@@ -103,7 +104,7 @@ class Monitor:
             "sampled_tokens_per_second": rate(sum(row["sampled"] for row in generated)),
             "trained_tokens_per_second": rate(tokens),
             "mfu": rate(tokens * flops / peak) if peak and flops else None,
-            "trainer_duty_cycle": gauges.get("duty_cycle"),
+            "trainer_duty_cycle": gauges.get(Gauge.DUTY_CYCLE),
             **episode_figures(trained, generated),
             "environments": {
                 e.name: environment_figures(e.name, step, trained, generated)
@@ -125,15 +126,15 @@ class Monitor:
         if not spans or not all(math.isfinite(span.start + span.end) for span in spans):
             return None, []
         whole, *work = spans
-        busy = [(span.start, span.end) for span in work if span.name != "compile"]
-        compiles = [Stretch(s.start, s.end, "compile") for s in work if s.name == "compile"]
+        busy = [(span.start, span.end) for span in work if span.name != Cause.COMPILE]
+        compiles = [Stretch(s.start, s.end, Cause.COMPILE) for s in work if s.name == Cause.COMPILE]
         # An episode that finds no sampler cannot know that one is still compiling.
         starting = [
             [
-                stretch._replace(cause="compile", detail="sampler")
-                for compiling in sampler.during("compile", "compile")
+                stretch._replace(cause=Cause.COMPILE, detail="sampler")
+                for compiling in sampler.during(Cause.COMPILE, Cause.COMPILE)
                 for stretch in clip(self._path, compiling.start, compiling.end)
-                if stretch.detail == "no sampler"
+                if stretch.detail == Detail.NO_SAMPLER
             ]
             for sampler in self.of("sampler")
         ]
@@ -150,7 +151,7 @@ class Monitor:
                     "seconds": seconds,
                     "busy": max(1 - sum(s.end - s.start for s in idle) / seconds, 0),
                     "idle": seconds_by_cause(idle),
-                    "duty_cycle": sampler.report.gauges.get("duty_cycle"),
+                    "duty_cycle": sampler.report.gauges.get(Gauge.DUTY_CYCLE),
                 }
         return figures
 

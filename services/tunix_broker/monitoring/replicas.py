@@ -7,10 +7,11 @@ from typing import Any
 
 from tunix_broker.monitoring.intervals import Interval, Stretch, clip, explain, gaps
 from tunix_common.protos.telemetry_pb2 import ReportRequest
+from tunix_common.telemetry.names import Cause, SpanName
 
 _MAX_INTERVALS = 10_000
 _MEMORY_SECONDS = 20
-_SAMPLER_SPANS = ("generate", "compile", "weights_load")
+_SAMPLER_SPANS = (SpanName.GENERATE, Cause.COMPILE, SpanName.WEIGHTS_LOAD)
 
 
 class RecentMean:
@@ -62,9 +63,9 @@ class ReplicaHistory:
         """Moves on to `until`. Returns the seconds that passed, and the idle stretches in them."""
         start, end = self.accounted, max(min(until, self.report.time), self.accounted)
         idle = explain(
-            gaps(start, end, self._intervals["generate"]),
-            self.during("compile", "compile"),
-            self.during("weights_load", "weights"),
+            gaps(start, end, self._intervals[SpanName.GENERATE]),
+            self.during(Cause.COMPILE, Cause.COMPILE),
+            self.during(SpanName.WEIGHTS_LOAD, Cause.WEIGHTS),
             clip(path, start, end),
         )
         self.accounted = end

@@ -34,6 +34,7 @@ from tunix_common.protos.telemetry_pb2 import (
 )
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Gauge
 
 _WRITE_SECONDS = 2
 _LAST_WRITE_SECONDS = 2
@@ -82,9 +83,9 @@ class TelemetryService(telemetry_pb2_grpc.TelemetryServiceServicer):
             self._exports.append((exports.TensorBoard(config.run_dir), _Writer("TensorBoard")))
         if config.telemetry.wandb:
             self._exports.append((exports.WeightsAndBiases(config), _Writer("Weights & Biases")))
-        recorder.gauge("version", lambda: run.admission.published)
+        recorder.gauge(Gauge.VERSION, lambda: run.admission.published)
         recorder.gauge("depth", lambda: run.admission.depth)
-        recorder.gauge("running_groups", lambda: len(run.dispatcher.leases.groups))
+        recorder.gauge(Gauge.RUNNING_GROUPS, lambda: len(run.dispatcher.leases.groups))
         server.add(
             self,
             telemetry_pb2_grpc.add_TelemetryServiceServicer_to_server,

@@ -87,27 +87,27 @@ class Database:
             )
         return version
 
-    def execute(self, statement: str, *values: Any) -> sqlite3.Cursor:
+    def execute(self, statement: str, *values: Any, **named: Any) -> sqlite3.Cursor:
         # The run may have been resumed meanwhile, and so written to or migrated.
         if self.is_old and self._opened_as != _file_states(self._path):
             self._connection.close()
             self._connection = self._open_to_read()
-        return self._connection.execute(statement, values)
+        return self._connection.execute(statement, named or values)
 
     def execute_many(self, statement: str, values: Iterable[Sequence[Any]]) -> None:
         self._connection.executemany(statement, values)
 
-    def rows(self, query: str, *values: Any) -> list[sqlite3.Row]:
+    def rows(self, query: str, *values: Any, **named: Any) -> list[sqlite3.Row]:
         """All of them at once. Behind a query that is left open, a live run's WAL would only grow."""
-        return self.execute(query, *values).fetchall()
+        return self.execute(query, *values, **named).fetchall()
 
-    def column(self, query: str, *values: Any) -> list[Any]:
+    def column(self, query: str, *values: Any, **named: Any) -> list[Any]:
         """The first value of each row."""
-        return [row[0] for row in self.execute(query, *values)]
+        return [row[0] for row in self.execute(query, *values, **named)]
 
-    def value(self, query: str, *values: Any) -> Any:
+    def value(self, query: str, *values: Any, **named: Any) -> Any:
         """The first value of the first row, or None."""
-        row = self.execute(query, *values).fetchone()
+        row = self.execute(query, *values, **named).fetchone()
         return row[0] if row else None
 
     def insert(self, table: str, **columns: Any) -> int:

@@ -18,8 +18,8 @@ _EPISODES = "episodes CROSS JOIN groups ON group_id = groups.id"
 _SUMMARY = f"""SELECT episodes.id, environment, group_id AS "group", idx AS "index", status, reward,
                       step, evaluation, turns, tokens, seconds, started, episodes.ended
                FROM {_EPISODES}"""
-_IN_STEP_AND_SPLIT = """(?1 IS NULL OR step = ?1 OR evaluation = ?1)
-                        AND (?2 IS NULL OR (evaluation IS NULL) = (?2 = 'train'))"""
+_IN_STEP_AND_SPLIT = """(:step IS NULL OR step = :step OR evaluation = :step)
+                        AND (:split IS NULL OR (evaluation IS NULL) = (:split = 'train'))"""
 _ORDERS = {
     "newest": "episodes.id DESC",
     "slowest": "seconds DESC, episodes.id DESC",
@@ -127,8 +127,9 @@ class Reports:
     def episode_ids(self, step: int | None, split: str | None, last: int | None) -> list[int]:
         """Oldest first. None sets no condition."""
         query = f"""SELECT episodes.id FROM episodes JOIN groups ON group_id = groups.id
-                    WHERE {_IN_STEP_AND_SPLIT} ORDER BY episodes.id DESC LIMIT ?3"""
-        return self._db.column(query, step, split, -1 if last is None else last)[::-1]
+                    WHERE {_IN_STEP_AND_SPLIT} ORDER BY episodes.id DESC LIMIT :limit"""
+        limit = -1 if last is None else last
+        return self._db.column(query, step=step, split=split, limit=limit)[::-1]
 
     def episode_ids_during(self, start: float, end: float) -> list[int]:
         """In the order in which their groups started."""
@@ -162,6 +163,15 @@ class Reports:
     ) -> list[Row]:
         """None sets no condition."""
         query = f"""{_SUMMARY} WHERE {_IN_STEP_AND_SPLIT}
-                    AND (?3 IS NULL OR environment = ?3) AND (?4 IS NULL OR status = ?4)
-                    ORDER BY {_ORDERS[order]} LIMIT ?5 OFFSET ?6"""
-        return self._db.rows(query, step, split, environment, status, limit, offset)
+                    AND (:environment IS NULL OR environment = :environment)
+                    AND (:status IS NULL OR status = :status)
+                    ORDER BY {_ORDERS[order]} LIMIT :limit OFFSET :offset"""
+        return self._db.rows(
+            query,
+            step=step,
+            split=split,
+            environment=environment,
+            status=status,
+            limit=limit,
+            offset=offset,
+        )

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tunix_common.telemetry.names import Cause, Gauge
 from tunix_console.views.transcripts import printable
 
 Figures = Mapping[str, Any]
@@ -139,12 +140,12 @@ def _environment_tables(line: Figures, mix: Figures) -> Iterator[Table]:
 
 
 def _replica_table(status: Figures) -> Table:
-    shown = ("version", "open_requests", "open_episodes", "running_groups")
+    shown = (Gauge.VERSION, Gauge.OPEN_REQUESTS, Gauge.OPEN_EPISODES, Gauge.RUNNING_GROUPS)
     rows = []
     for replica in status["replicas"]:
         gauges = replica["gauges"]
         notes = [f"{key.replace('_', ' ')} {gauges[key]:.0f}" for key in shown if key in gauges]
-        if "compile" in replica["doing"]:
+        if Cause.COMPILE in replica["doing"]:
             notes.append("compiling")
         if abs(replica["clock_offset"]) >= 0.05:
             notes.append(f"clock {-replica['clock_offset']:+.2f} s")

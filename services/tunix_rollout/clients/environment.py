@@ -22,6 +22,7 @@ from tunix_common.rpc.channels import PeerLost, broke_off
 from tunix_common.rpc.pool import Pool, Replica
 from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.values import MAX_REWARD
+from tunix_common.telemetry.names import Cause, Detail, SpanName
 from tunix_common.telemetry.timeline import Timeline
 
 # Losing a replica during Reset uses up no retry. But after this many, the task is the likely cause.
@@ -48,7 +49,7 @@ class EnvironmentClient:
         """Waits for a replica that takes the episode. Its set-up has a time limit of its own."""
         breaks = 0
         while True:
-            with self._timeline.span("environment", "no replica"):
+            with self._timeline.span(Cause.ENVIRONMENT, Detail.NO_REPLICA):
                 replica = await self._held.enter_async_context(self._pool.take(reset.group_id))
             self._replica = replica
             self._stream = Stream(
@@ -56,7 +57,7 @@ class EnvironmentClient:
             )
             self._held.callback(self._stream.close)
             try:
-                with self._timeline.span("environment", "reset"):
+                with self._timeline.span(Cause.ENVIRONMENT, "reset"):
                     response = await self._ask_in_time(PlayRequest(reset=reset))
                 if not response.HasField("busy"):
                     return _check_first(_checked(response, "outcome", "Reset").outcome)
@@ -71,20 +72,22 @@ class EnvironmentClient:
         start = time.time()
         # The span names the tools. The environment's own timings come only afterwards, if at all.
         tools = ", ".join(sorted({call.name for call in step.tool_calls.calls}))[:100]
-        detail = f"tool {tools}" if tools else "step"
-        response = await self._ask(PlayRequest(step=step), "environment", detail)
+        detail = Detail.TOOL_PREFIX + tools if tools else "step"
+        response = await self._ask(PlayRequest(step=step), Cause.ENVIRONMENT, detail)
         outcome = _checked(response, "outcome", "Step").outcome
         _check_rewards(outcome)
         end = time.time()
         for timing in outcome.timings[:256]:
             if 0 <= timing.start <= timing.start + timing.seconds <= end - start:
-                name = "reward" if timing.kind == Timing.KIND_REWARD else "tool"
+                name = Cause.REWARD if timing.kind == Timing.KIND_REWARD else SpanName.TOOL
                 began = start + timing.start
                 self._timeline.add(name, began, began + timing.seconds, timing.name[:100])
         return outcome
 
     async def finish(self, reason: "Finish.Reason") -> Result:
-        response = await self._ask(PlayRequest(finish=Finish(reason=reason)), "reward", "finish")
+        response = await self._ask(
+            PlayRequest(finish=Finish(reason=reason)), Cause.REWARD, "finish"
+        )
         result = _checked(response, "result", "Finish").result
         _check_rewards(result)
         return result

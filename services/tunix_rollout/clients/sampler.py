@@ -14,6 +14,7 @@ from tunix_common.rpc.arrays import unpack_ints
 from tunix_common.rpc.channels import PeerLost
 from tunix_common.rpc.pool import Pool, Replica
 from tunix_common.rpc.streams import Stream
+from tunix_common.telemetry.names import Cause, Detail
 from tunix_common.telemetry.timeline import Timeline
 from tunix_rollout.tokens.reply_tree import GrowingSegment
 
@@ -90,7 +91,7 @@ class SamplerClient:
         await self._held.aclose()
 
     async def _connect(self) -> tuple[Replica, Stream[GenerateRequest, GenerateResponse]]:
-        with self._timeline.span("sampler_queue", "no sampler"):
+        with self._timeline.span(Cause.SAMPLER_QUEUE, Detail.NO_SAMPLER):
             replica = await self._held.enter_async_context(self._samplers.pool.take(self._group))
         self._link = (
             replica,
@@ -112,7 +113,7 @@ class SamplerClient:
             min_version=self._min_version,
             seed=int(self._seeds.integers(2**63)),
         )
-        with self._timeline.span("generation") as span:
+        with self._timeline.span(Cause.GENERATION) as span:
             await stream.send(request)
             while True:
                 response = await stream.receive()
@@ -121,8 +122,8 @@ class SamplerClient:
                     break
         self._context, self._known = segment, len(segment)
         for name, seconds in [
-            ("weights", response.weights_seconds),
-            ("sampler_queue", response.queue_seconds),
+            (Cause.WEIGHTS, response.weights_seconds),
+            (Cause.SAMPLER_QUEUE, response.queue_seconds),
         ]:
             if seconds > 1e-3:
                 start, span.start = span.start, min(span.start + seconds, span.end)

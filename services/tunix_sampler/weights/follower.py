@@ -20,6 +20,7 @@ from tunix_common.protos.weights_pb2_grpc import VersionsServiceStub, WeightsSer
 from tunix_common.rpc.channels import connect, reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Gauge, SpanName
 from tunix_common.weights.transfer import BadWeights, Weights, WeightsServer, fetch
 from tunix_sampler.engines.base import Engine
 from tunix_sampler.weights.join_check import TOLERANCES, check_engine
@@ -50,7 +51,7 @@ class WeightFollower:
         self._engine = engine
         self._peers = Peers(config, address)
         self._changed = asyncio.Condition()
-        recorder.gauge("version", lambda: self.version)
+        recorder.gauge(Gauge.VERSION, lambda: self.version)
 
     async def reach(self, version: int) -> None:
         """Returns once the engine serves this version or a later one."""
@@ -119,7 +120,7 @@ class WeightFollower:
         self.weights_server.weights = weights if offer.keep or self._peers.own else None
         await stream.send(self._report_of(offer.version))
         try:
-            with recorder.span("weights_load", f"version {offer.version}"):
+            with recorder.span(SpanName.WEIGHTS_LOAD, f"version {offer.version}"):
                 await self._engine.update(offer.version, weights.tensors)
         except BadWeights as error:
             await self._refuse(offer, error)
