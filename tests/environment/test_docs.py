@@ -38,3 +38,14 @@ async def test_a_class_of_ones_own(project, speller):
     played = await play_episode(config, speller, ["one", "0", "2", "1"], {"up_to": 1})
     assert played.said("user")[1:] == ["Reply with a number alone.", "Higher.", "Lower.", "Right."]
     assert (played.status, played.reward) == ("completed", 1)
+
+
+@pytest.mark.parametrize(("reply", "reward"), [("1.5", 0.996), ("1.5" * 9, -1)])
+async def test_a_reward_by_the_replys_length(project, speller, reply, reward):
+    config = project(
+        "rollout: {max_turn_tokens: 8}\n"
+        "environments: [{name: brief, class: 'tunix_common.environments:TaskEnvironment', "
+        "args: {reward_fn: 'brief.py:score'}, tasks: unread.jsonl}]"
+    )
+    played = await play_episode(config, speller, [reply], {"question": "Q", "answer": "1.5"})
+    assert played.reward == pytest.approx(reward)
