@@ -11,6 +11,7 @@ reply that they continue, and appends only the newer messages to that reply's id
 """
 
 import asyncio
+import bisect
 import copy
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -132,6 +133,7 @@ class ReplyTree:
         self._segments: list[GrowingSegment] = []
         self.replies: list[ReplyNode] = []
         """In the order in which they ended."""
+        self._by_position: list[ReplyNode] = []
 
     async def sample(self, messages: list[Message], tools: Sequence[Message] = ()) -> ReplyNode:
         """Has the model answer these messages, and records its reply. May raise NoRoom."""
@@ -148,12 +150,12 @@ class ReplyTree:
         cut_off = sampled[-1] not in self._template.stop_tokens
         reply = ReplyNode(segment, start, len(segment), parent, position, text, cut_off)
         self.replies.append(reply)
+        bisect.insort(self._by_position, reply, key=lambda other: other.position)
         return reply
 
     def _find_parent(self, messages: list[Message], tools: Sequence[Message]) -> ReplyNode | None:
         """The deepest reply that the messages continue, and of equally deep ones the latest."""
-        by_depth = sorted(self.replies, key=lambda reply: reply.position)
-        for reply in reversed(by_depth):
+        for reply in reversed(self._by_position):
             if reply.is_continued_by(messages, tools):
                 return reply
         return None
