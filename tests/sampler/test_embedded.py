@@ -19,6 +19,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
+from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.learning.learner import Learner
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -52,7 +53,7 @@ class Rig:
 
     async def swap(self):
         self.version += 1
-        await self.engine.update(self.version, self.tensors[self.version % 2])
+        await self.engine.update(self.version, one_by_one(self.tensors[self.version % 2]))
 
     async def generate(self, request, after_first_chunk=None):
         tokens, logprobs, versions = [], [], []

@@ -23,6 +23,7 @@ from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import with_options
 from tunix_sampler.engines.external.vllm_backend import VllmBackend
 from tunix_sampler.engines.registry import check_installed, make_engine
+from tunix_sampler.engines.updates import one_by_one
 
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 
@@ -84,7 +85,7 @@ async def test_a_reply_goes_on_across_updates_even_while_nobody_reads_it(started
     backend.allowed = 64
     chunks = engine.generate(request(70))
     first = await anext(chunks)
-    await engine.update(7, tensors)
+    await engine.update(7, one_by_one(tensors))
     backend.allowed = 6
     (last,) = [chunk async for chunk in chunks]
     assert first.tokens + last.tokens == list(range(3, 73))
@@ -104,8 +105,9 @@ async def test_closing_a_reply_interrupts_the_engine(started):
 @pytest.mark.parametrize("change", [{KEYS: None}, {"extra": np.zeros(1)}, {KEYS: np.zeros((2, 2))}])
 async def test_an_update_with_a_tensor_amiss_changes_nothing(started, change):
     engine, backend, tensors = started
+    changed = {name: array for name, array in (tensors | change).items() if array is not None}
     with pytest.raises(BadWeights, match=next(iter(change))):
-        await engine.update(1, {n: a for n, a in (tensors | change).items() if a is not None})
+        await engine.update(1, one_by_one(changed))
     assert backend.swaps == 1
 
 

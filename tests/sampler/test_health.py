@@ -16,6 +16,7 @@ from tunix_common.rpc.channels import connect, is_outage, reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_sampler.engines import watchdog
 from tunix_sampler.engines.base import Chunk, EngineDead, Request
+from tunix_sampler.engines.updates import one_by_one
 
 
 async def test_compiling_engine_is_live_but_not_ready_and_a_dead_one_is_not_live(
@@ -96,17 +97,28 @@ async def test_an_idle_or_slow_engine_is_left_alone(watched, work):
         step = {
             "nothing": lambda: turns(50),
             "tokens": lambda: anext(chunks),
-            "updates": lambda: engine.update(1, {}),
+            "updates": lambda: engine.update(1, one_by_one({})),
         }[work]
         for _ in range(40):
             await step()
     assert not watching.done()
 
 
+async def test_waiting_for_a_tensor_is_no_hang(watched):
+    engine, inner, watching = watched
+
+    async def slow():
+        yield "first", np.zeros(1)
+        await turns(2000)
+
+    await engine.update(1, slow())
+    assert inner.versions[-1] == 1 and not watching.done()
+
+
 async def test_an_update_that_hangs_is_noticed(watched):
     engine, inner, watching = watched
     inner.may_update.clear()
-    async with background(engine.update(1, {})):
+    async with background(engine.update(1, one_by_one({}))):
         await turns(2000)
     assert watching.done() and watching.exception().subgroup(EngineDead)
 
@@ -116,6 +128,6 @@ async def test_updates_do_not_hide_a_reply_that_hangs(watched):
     async with contextlib.aclosing(engine.generate(request())) as chunks:
         await anext(chunks)
         for version in range(40):
-            await engine.update(version, {})
+            await engine.update(version, one_by_one({}))
             await turns(50)
     assert watching.done() and watching.exception().subgroup(EngineDead)

@@ -53,6 +53,7 @@ class UniformEngine:
         self.logprob = -np.log(model.vocabulary)
         self.versions = [0]
         self.tensors = None
+        self.swap_seconds = 0.0
         self.may_update = asyncio.Event()
         self.may_update.set()
         self.death = asyncio.get_running_loop().create_future()
@@ -70,8 +71,9 @@ class UniformEngine:
         yield Chunk([0], [self.logprob], self.versions[-1:], "length")
 
     async def update(self, version, tensors):
+        staged = {name: tensor async for name, tensor in tensors}
         await self.may_update.wait()
-        self.tensors = tensors
+        self.tensors = staged
         self.versions.append(version)
 
 

@@ -20,6 +20,7 @@ from tunix_common.models.tensors import StoredTensors, unstack
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.attention.backends import attention_for, kernel_attention, plain_attention
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.learning.learner import Learner
@@ -144,7 +145,7 @@ async def test_a_sharded_sampler_gives_one_devices_logprobs_after_an_update(rig)
     engine = EmbeddedEngine(rig.single.config)
     await engine.start()
     running, compiles = asyncio.create_task(engine.run()), compile_count()
-    await engine.update(1, tensors_of(rig.single.learner, rig))
+    await engine.update(1, one_by_one(tensors_of(rig.single.learner, rig)))
     prompt = np.arange(31, dtype=np.int32) % 11
     (reply,) = [c async for c in engine.generate(Request(prompt, 2, 1.0, frozenset(), 0))]
     running.cancel()

@@ -29,6 +29,7 @@ from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_sampler.engines.lora import LoraEngine
+from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export, export_adapter
 from tunix_trainer.learning.learner import Learner
@@ -169,7 +170,7 @@ async def test_sampler_and_trainer_agree_in_bfloat16(tmp_path):
     serving = asyncio.create_task(engine.run())
     try:
         stale = await gap()
-        await engine.update(1, trained.adapter())
+        await engine.update(1, one_by_one(trained.adapter()))
         fresh = await gap()
         assert fresh < min(0.02, stale / 5)
     finally:

@@ -5,11 +5,14 @@ equal what a freshly started engine would compute at that version. So a weight u
 KV cache. Replies in progress keep the tokens that they have, and continue under the new weights.
 """
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
+
+Tensors = AsyncIterator[tuple[str, np.ndarray]]
+"""One version of the weights: whole tensors under Hugging Face's names, in any order."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,13 @@ class Engine(Protocol):
     shapes: Mapping[str, tuple[int, ...]]
     """The tensors that an update must have."""
 
+    @property
+    def swap_seconds(self) -> float:
+        """What the latest swap cost: from its pause until the interrupted replies had all resumed.
+
+        That includes prefilling them again, and it grows until the last one has resumed.
+        """
+
     async def start(self) -> None:
         """Loads the run's model as version 0, and compiles."""
 
@@ -62,8 +72,9 @@ class Engine(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Yields the reply, stop token included. Closing the generator cancels it."""
 
-    async def update(self, version: int, tensors: Mapping[str, np.ndarray]) -> None:
-        """Swaps in new weights between two decode steps, and returns once they serve.
+    async def update(self, version: int, tensors: Tensors) -> None:
+        """Stages each tensor while it serves, and swaps once they end. Returns when they serve.
 
-        If it raises BadWeights, nothing has changed.
+        The arrays are only read, and are not kept. If `tensors` raises, the call is cancelled, or
+        it raises BadWeights, then nothing has changed and what was staged is freed.
         """

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 
-import numpy as np
-
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.adapters import Merged, adapter_shapes
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors
-from tunix_sampler.engines.base import Chunk, Engine, Request
+from tunix_sampler.engines.base import Chunk, Engine, Request, Tensors
+from tunix_sampler.engines.updates import checked, one_by_one
 
 
 class LoraEngine:
@@ -27,6 +26,10 @@ class LoraEngine:
         self._lora = lora
         self._base: StoredTensors
 
+    @property
+    def swap_seconds(self) -> float:
+        return self._engine.swap_seconds
+
     async def start(self) -> None:
         # A new adapter changes nothing, so the model as it is stored is version 0.
         await self._engine.start()
@@ -39,5 +42,6 @@ class LoraEngine:
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         return self._engine.generate(request)
 
-    async def update(self, version: int, tensors: Mapping[str, np.ndarray]) -> None:
-        await self._engine.update(version, Merged(self._base, tensors, self._lora))
+    async def update(self, version: int, tensors: Tensors) -> None:
+        adapter = {name: tensor async for name, tensor in checked(tensors, self.shapes)}
+        await self._engine.update(version, one_by_one(Merged(self._base, adapter, self._lora)))

@@ -5,12 +5,10 @@ A rollout worker cannot tell a hung engine from a long queue, so its episodes wo
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
-
-import numpy as np
+from collections.abc import AsyncGenerator
 
 from tunix_common.config import RunConfig
-from tunix_sampler.engines.base import Chunk, Engine, EngineDead, Request
+from tunix_sampler.engines.base import Chunk, Engine, EngineDead, Request, Tensors
 
 # The least time without progress that counts as a hang. An engine may compile in mid-run.
 _LEAST_SECONDS = 600.0
@@ -28,8 +26,13 @@ class WatchedEngine:
         self._engine = engine
         timeouts = [config.rollout_of(e).episode_timeout for e in config.environments]
         self._seconds = max([_LEAST_SECONDS, *timeouts])
-        self._calls = 0
+        self._requests = 0
+        self._updating = False
         self._silent_checks = 0
+
+    @property
+    def swap_seconds(self) -> float:
+        return self._engine.swap_seconds
 
     async def start(self) -> None:
         await self._engine.start()
@@ -42,25 +45,39 @@ class WatchedEngine:
             # frozen does not count against the engine.
             while self._silent_checks < _CHECKS:
                 await asyncio.sleep(self._seconds / _CHECKS)
-                self._silent_checks = self._silent_checks + 1 if self._calls else 0
+                has_work = self._requests or self._updating
+                self._silent_checks = self._silent_checks + 1 if has_work else 0
             raise EngineDead(f"it has had work and made no progress for {self._seconds:g} s")
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        self._calls += 1
+        self._requests += 1
         try:
             async with contextlib.aclosing(self._engine.generate(request)) as chunks:
                 async for chunk in chunks:
                     self._silent_checks = 0
                     yield chunk
         finally:
-            self._calls -= 1
+            self._requests -= 1
 
-    async def update(self, version: int, tensors: Mapping[str, np.ndarray]) -> None:
-        self._calls += 1
+    async def update(self, version: int, tensors: Tensors) -> None:
+        async def arriving() -> Tensors:
+            """While the engine waits for a tensor, the update is no work of its own."""
+            self._rest()
+            async for named in tensors:
+                self._updating = True
+                yield named
+                del named
+                self._rest()
+            self._updating = True
+
+        self._updating = True
         try:
-            await self._engine.update(version, tensors)
+            await self._engine.update(version, arriving())
         finally:
-            self._calls -= 1
-        # A finished update counts as progress only if no request is waiting for tokens.
-        if not self._calls:
+            self._rest()
+
+    def _rest(self) -> None:
+        self._updating = False
+        # An update's progress counts only if no request is waiting for tokens.
+        if not self._requests:
             self._silent_checks = 0

@@ -23,6 +23,7 @@ from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Gauge, SpanName
 from tunix_common.weights.transfer import BadWeights, Weights, WeightsServer, fetch
 from tunix_sampler.engines.base import Engine
+from tunix_sampler.engines.updates import one_by_one
 from tunix_sampler.weights.join_check import TOLERANCES, check_engine
 from tunix_sampler.weights.peers import Peers
 
@@ -121,7 +122,7 @@ class WeightFollower:
         await stream.send(self._report_of(offer.version))
         try:
             with recorder.span(SpanName.WEIGHTS_LOAD, f"version {offer.version}"):
-                await self._engine.update(offer.version, weights.tensors)
+                await self._engine.update(offer.version, one_by_one(weights.tensors))
         except BadWeights as error:
             await self._refuse(offer, error)
             return False

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping
 
 import jax
-import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.models.compiles import keep_compilations
@@ -13,9 +12,10 @@ from tunix_common.models.hub import model_folder
 from tunix_common.models.placement import sampler_placement
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.runtime.memory import release_freed_memory
-from tunix_sampler.engines.base import Chunk, Request
+from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.embedded.runner import DeviceWeights, Runner
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
+from tunix_sampler.engines.updates import SwapTimer, checked
 
 # A reply is streamed in chunks, so that losing the sampler loses only its last few tokens.
 _CHUNK_TOKENS = 64
@@ -37,6 +37,11 @@ class EmbeddedEngine:
         self._outboxes: dict[Sequence, asyncio.Queue[Chunk]] = {}
         self._between_steps = asyncio.Lock()
         self._work = asyncio.Event()
+        self._swap = SwapTimer()
+
+    @property
+    def swap_seconds(self) -> float:
+        return self._swap.seconds
 
     async def start(self) -> None:
         await asyncio.to_thread(self._load)
@@ -66,6 +71,7 @@ class EmbeddedEngine:
         tokens, logprobs = await asyncio.to_thread(self._runner.run, self._weights, plan)
         self._scheduler.record(plan, tokens, logprobs, self._version)
         for sequence in plan.sampling:
+            self._swap.resumed(sequence)
             chunk = sequence.chunk
             if not sequence.cancelled and (chunk.finish or len(chunk.tokens) == _CHUNK_TOKENS):
                 self._outboxes[sequence].put_nowait(chunk)
@@ -82,11 +88,15 @@ class EmbeddedEngine:
             yield chunk
         finally:
             sequence.cancelled = True
+            self._swap.resumed(sequence)
             del self._outboxes[sequence]
 
-    async def update(self, version: int, tensors: Mapping[str, np.ndarray]) -> None:
-        weights = await asyncio.to_thread(self._runner.place, tensors)
+    async def update(self, version: int, tensors: Tensors) -> None:
+        whole = {name: tensor async for name, tensor in checked(tensors, self.shapes)}
+        weights = await asyncio.to_thread(self._runner.place, whole)
         async with self._between_steps:
+            self._swap.paused(s for s in self._scheduler.running if not s.cancelled)
             self._weights, self._version = weights, version
             self._scheduler.cache.computed[:] = False
+            self._swap.switched()
         await asyncio.to_thread(release_freed_memory)

@@ -22,8 +22,9 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.weights.transfer import BadWeights
-from tunix_sampler.engines.base import Chunk, Request
+from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.external.layout import EngineLayout, Parameter
+from tunix_sampler.engines.updates import SwapTimer, checked, one_by_one
 
 _CHUNK_TOKENS = 64
 _log = logging.getLogger(__name__)
@@ -71,6 +72,13 @@ class ExternalEngine:
         self._version = 0
         self._serving = asyncio.Event()
         self._attempts: dict[str, asyncio.Task[None]] = {}
+        self._swap = SwapTimer()
+        self._generating: set[object] = set()
+        """The replies that have begun, which a swap would interrupt."""
+
+    @property
+    def swap_seconds(self) -> float:
+        return self._swap.seconds
 
     async def start(self) -> None:
         folder = await asyncio.to_thread(model_folder, self._config.model, weights=True)
@@ -79,7 +87,7 @@ class ExternalEngine:
             self._layout = EngineLayout(await self._backend.start(), self.shapes, self._model)
             # The engine has already loaded these weights itself. Loading them again through
             # `update` means that the join check also tests our mapping of tensors to its arrays.
-            await self.update(0, tensors)
+            await self.update(0, one_by_one(tensors))
         except BadWeights as error:
             raise InputError(
                 f"sampler.engine: {self._config.sampler.engine} cannot take this model's weights: "
@@ -90,6 +98,16 @@ class ExternalEngine:
         await self._backend.watch()
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        key = object()
+        try:
+            async with contextlib.aclosing(self._reply(request, key)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            self._generating.discard(key)
+            self._swap.resumed(key)
+
+    async def _reply(self, request: Request, key: object) -> AsyncGenerator[Chunk, None]:
         reply: list[int] = []
         chunk, waited = Chunk(), 0.0
         while True:
@@ -100,7 +118,7 @@ class ExternalEngine:
             prompt = np.concatenate([request.prompt, np.array(reply, np.int32)])
             rest = replace(request, prompt=prompt, max_tokens=request.max_tokens - len(reply))
             version = self._version
-            async with contextlib.aclosing(self._attempt(rest)) as sampled:
+            async with contextlib.aclosing(self._attempt(rest, key)) as sampled:
                 async for token, logprob in sampled:
                     reply.append(token)
                     chunk.tokens.append(token)
@@ -121,7 +139,7 @@ class ExternalEngine:
         """Whether no update has begun since the engine was at this version."""
         return self._serving.is_set() and self._version == version
 
-    async def _attempt(self, request: Request) -> AsyncGenerator[Sampled, None]:
+    async def _attempt(self, request: Request, key: object) -> AsyncGenerator[Sampled, None]:
         """Yields one attempt's tokens.
 
         A separate task reads from the backend, so a slow caller cannot hold up a weight update.
@@ -134,6 +152,9 @@ class ExternalEngine:
             try:
                 async for part in self._backend.attempt(name, request):
                     parts.put_nowait(part)
+                    if part and wanted and self._serving.is_set():
+                        self._generating.add(key)
+                        self._swap.resumed(key)
                     if not wanted:
                         await self._backend.interrupt([name])
             finally:
@@ -151,11 +172,12 @@ class ExternalEngine:
             if not task.done():
                 await self._backend.interrupt([name])
 
-    async def update(self, version: int, tensors: Mapping[str, np.ndarray]) -> None:
-        self._layout.check(tensors)
-        async with self._backend.stage(self._layout, tensors) as staged:
+    async def update(self, version: int, tensors: Tensors) -> None:
+        whole = {name: tensor async for name, tensor in checked(tensors, self.shapes)}
+        async with self._backend.stage(self._layout, whole) as staged:
             start = time.monotonic()
             self._serving.clear()
+            self._swap.paused(self._generating)
             while self._attempts:
                 running = dict(self._attempts)
                 await self._backend.interrupt(running.keys())
@@ -163,4 +185,5 @@ class ExternalEngine:
             await self._backend.swap(staged)
             self._version = version
             self._serving.set()
+            self._swap.switched()
             _log.info("generation paused for %.2f s", time.monotonic() - start)

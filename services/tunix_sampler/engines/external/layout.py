@@ -68,10 +68,6 @@ class EngineLayout:
         if unused := shapes.keys() - used:
             raise BadWeights(f"it has no place for the tensor {min(unused)}")
 
-    def check(self, tensors: Mapping[str, np.ndarray]) -> None:
-        if odd := self._shapes.keys() ^ tensors.keys():
-            raise BadWeights(f"the tensor {min(odd)} is missing, or is not the model's")
-
     def arrange(
         self, tensors: Mapping[str, np.ndarray], keep: Callable[[int, np.ndarray], T]
     ) -> dict[int, T]:
