@@ -8,7 +8,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.mesh import MeshShape
 from tunix_common.models.slices import find_slice
-from tunix_trainer.planning.plan import MemoryPlan, advise
+from tunix_trainer.planning.device_memory import MemoryPlan, advise
 
 
 @pytest.mark.parametrize(

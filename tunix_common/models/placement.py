@@ -15,10 +15,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Lowered, Wrapped
 
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.mesh import MeshShape, sampler_mesh, trainer_mesh
+from tunix_common.models.slices import Chip
 
 T = TypeVar("T")
 DATA, FSDP, TENSOR = MeshShape._fields
@@ -43,10 +45,12 @@ class Placement:
     mesh: Mesh
     dtype: np.dtype
     """The precision of the computation, and of the weights that samplers serve."""
+    stands_in_for: Chip | None = None
+    """For `tunixctl plan`: the mesh is of CPU devices, and programs are made as for this chip."""
 
     @property
     def on_tpu(self) -> bool:
-        return _is_tpu(self.mesh.devices.flat[0])
+        return self.stands_in_for is not None or _is_tpu(self.mesh.devices.flat[0])
 
     @property
     def rows(self) -> int:
@@ -91,6 +95,11 @@ class Placement:
         wide = self.on_tpu and self.dtype == jnp.float32
         return jax.default_matmul_precision("highest" if wide else None)
 
+    def lower(self, program: Wrapped, *arguments: Any) -> Lowered:
+        """Lowers a jitted function for this placement's chips, even if CPUs stand in for them."""
+        platforms = ("tpu",) if self.stands_in_for else None
+        return program.trace(*arguments).lower(lowering_platforms=platforms)
+
     def _axes(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
         axes: list[str | None] = [None] * len(shape)
         for place, axis in enumerate(
@@ -106,8 +115,10 @@ def shardings_of(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def trainer_placement(config: RunConfig, model: ModelConfig, devices: Sequence[Any]) -> Placement:
-    return _placement(config, trainer_mesh(config, model, len(devices)), devices)
+def trainer_placement(
+    config: RunConfig, model: ModelConfig, devices: Sequence[Any], stands_in_for: Chip | None = None
+) -> Placement:
+    return _placement(config, trainer_mesh(config, model, len(devices)), devices, stands_in_for)
 
 
 def sampler_placement(config: RunConfig, model: ModelConfig, devices: Sequence[Any]) -> Placement:
@@ -115,12 +126,14 @@ def sampler_placement(config: RunConfig, model: ModelConfig, devices: Sequence[A
     return _placement(config, shape, devices[: shape.tensor])
 
 
-def _placement(config: RunConfig, shape: MeshShape, devices: Sequence[Any]) -> Placement:
-    usual = "bfloat16" if _is_tpu(devices[0]) else "float32"
+def _placement(
+    config: RunConfig, shape: MeshShape, devices: Sequence[Any], stands_in_for: Chip | None = None
+) -> Placement:
+    usual = "bfloat16" if stands_in_for or _is_tpu(devices[0]) else "float32"
     dtype = jnp.dtype(usual if config.precision == "auto" else config.precision)
     # This puts the last axis, whose collectives are the most frequent, on neighbouring chips.
     grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Placement(Mesh(grid, MeshShape._fields), dtype)
+    return Placement(Mesh(grid, MeshShape._fields), dtype, stands_in_for)
 
 
 def _is_tpu(device: Any) -> bool:

@@ -21,6 +21,8 @@ class Chip:
     """How many devices JAX sees in one chip."""
     device_gib: float
     """The memory that XLA may use on each of those."""
+    largest_vm: int
+    """The most chips in one VM. A larger slice is made of VMs of four."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Slice:
         return prod(map(int, self.topology.split("x")))
 
     @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.chips <= self.chip.largest_vm else self.chips // 4
+
+    @property
     def name(self) -> str:
         return f"{self.chip.name}-{self.chips * self.chip.count}"
 
@@ -44,10 +54,10 @@ class Slice:
 
 
 CHIPS = [
-    Chip("v5e", _FLAT, count=1, devices=1, device_gib=15.75),
-    Chip("v6e", _FLAT, count=1, devices=1, device_gib=31.25),
-    Chip("v5p", _CUBIC, count=2, devices=1, device_gib=95.74),
-    Chip("tpu7x", _CUBIC, count=2, devices=2, device_gib=94.75),
+    Chip("v5e", _FLAT, count=1, devices=1, device_gib=15.75, largest_vm=8),
+    Chip("v6e", _FLAT, count=1, devices=1, device_gib=31.25, largest_vm=8),
+    Chip("v5p", _CUBIC, count=2, devices=1, device_gib=95.74, largest_vm=4),
+    Chip("tpu7x", _CUBIC, count=2, devices=2, device_gib=94.75, largest_vm=4),
 ]
 
 
@@ -60,6 +70,17 @@ def find_slice(name: str) -> Slice:
             return slices[name]
     chips = ", ".join(chip.name for chip in CHIPS)
     raise InputError(f"There is no slice `{name}`. Write one as v6e-16, with a chip from {chips}.")
+
+
+def slice_of(chip_name: str, topology: str, key: str) -> Slice:
+    """The slice that a section of the run file asks for. `key` names that section in errors."""
+    chip = next(chip for chip in CHIPS if chip.name == chip_name)
+    if topology not in chip.topologies:
+        raise InputError(
+            f"{key}.topology: {chip.name} has no slice of the shape `{topology}`. Choose from "
+            f"{', '.join(chip.topologies)}."
+        )
+    return Slice(chip, topology)
 
 
 def _slices_of(chip: Chip) -> list[Slice]:

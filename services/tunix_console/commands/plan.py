@@ -2,14 +2,13 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from tunix_common.errors import InputError
 from tunix_console.commands import Overrides, RunFile
-
-if TYPE_CHECKING:
-    from tunix_trainer.planning.plan import MemoryPlan
 
 
 def plan(
@@ -19,9 +18,17 @@ def plan(
     ],
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    hlo: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write the partitioned program of one micro-batch at the longest row.",
+        ),
+    ] = None,
 ) -> None:
-    """Compile the train step for a TPU slice, without one, and say whether it fits.
+    """Count the train step's work on a TPU slice, without one, and model its time and memory.
 
+    With the `tpu` extra it also compiles the step, and says whether it fits.
     The exit status is 1 if it does not.
     """
     from tunix_common.config import load_run_file
@@ -32,53 +39,24 @@ def plan(
 
     config, chosen = load_run_file(run_file, overrides or []), find_slice(tpu)
     model = read_model_config(model_folder(config.model))
-    trainer_mesh(config, model, chosen.chips * chosen.chip.devices)
-    print(f"Compiling for {chosen.name}. A large model takes a few minutes.", file=sys.stderr)
+    trainer_mesh(config, model, chosen.devices)
 
-    from tunix_trainer.planning.plan import advise, make_plan
+    from tunix_console.views.plan import describe_plan
+    from tunix_trainer.planning.absent_devices import has_tpu_compiler
+    from tunix_trainer.planning.report import Planner
 
-    made = make_plan(config, model, chosen)
-    report = _report(made, [] if made.fits else list(advise(made, config, model)))
-    print(json.dumps(report) if as_json else _describe(report))
-    raise typer.Exit(0 if made.fits else 1)
-
-
-def _report(made: "MemoryPlan", advice: list[str]) -> dict[str, Any]:
-    chip = made.tpu.chip
-    parts = made.held | {"working memory": made.working}
-    return {
-        "slice": made.tpu.name,
-        "chips": made.tpu.chips,
-        "mesh": made.mesh._asdict(),
-        "parameters": made.parameters,
-        "precision": made.precision,
-        "rows": made.rows,
-        "row_tokens": made.length,
-        "parts_gib": {name: size * chip.devices for name, size in parts.items()},
-        "needed_gib": made.total * chip.devices,
-        "available_gib": chip.device_gib * chip.devices,
-        "fits": made.fits,
-        "advice": advice,
-    }
+    planner = Planner(config, model, chosen)
+    if hlo:
+        _write(hlo, planner.hlo)
+    if has_tpu_compiler():
+        print(f"Compiling for {chosen.name}. Each bucket may take a few minutes.", file=sys.stderr)
+    report = planner.report()
+    print(json.dumps(report) if as_json else describe_plan(report))
+    raise typer.Exit(1 if report["fits"] is False else 0)
 
 
-def _describe(report: dict[str, Any]) -> str:
-    mesh = ", ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
-    sizes = report["parts_gib"] | {"in all": report["needed_gib"]}
-    sizes["available"] = report["available_gib"]
-    return "\n".join(
-        [
-            f"Model:        {report['parameters'] / 1e9:.2f} billion parameters, "
-            f"computed in {report['precision']}",
-            f"Mesh:         {mesh}",
-            f"Micro-batch:  {report['rows']} x {report['row_tokens']:,} tokens",
-            "",
-            "GiB on each chip",
-            *(f"  {name:<20}{size:7.2f}" for name, size in sizes.items()),
-            "",
-            f"It fits {report['slice']}."
-            if report["fits"]
-            else f"It does not fit {report['slice']}. Try one or more of these:",
-            *(f"  - {line}" for line in report["advice"]),
-        ]
-    )
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"--hlo: {path} cannot be written: {error.strerror}.") from error

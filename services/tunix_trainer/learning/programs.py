@@ -78,7 +78,7 @@ class TrainPrograms:
         outputs = (shardings_of(params), self._placement.replicated)
         program = jax.jit(self._with_gradient, donate_argnums=2, out_shardings=outputs)
         with self._placement.exact():
-            return program.lower(params, self.frozen, params, self.batch(bucket))
+            return self._placement.lower(program, params, self.frozen, params, self.batch(bucket))
 
     def update(self) -> Lowered:
         """(state, gradient sum, denominator, rate) -> (state, the gradient's norm)"""

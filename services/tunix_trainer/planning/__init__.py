@@ -1,1 +1,4 @@
-"""What `tunixctl plan` computes: whether a run fits a TPU slice, without having one."""
+"""What `tunixctl plan` computes about a run on a TPU slice, without having one.
+
+`sizes`, `speeds`, `weights` and `host_memory` are arithmetic, and import no JAX.
+"""

@@ -20,9 +20,13 @@ _OFFLINE_VARIABLES = {
 }
 
 
+def has_tpu_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
 def absent_devices(tpu: Slice) -> list[Any]:
-    """Call this before anything else uses JAX. It keeps the process off any real TPU."""
-    if importlib.util.find_spec("libtpu") is None:
+    """Call this before JAX can open a real TPU. It keeps the process off any."""
+    if not has_tpu_compiler():
         raise InputError(
             "The TPU compiler is not installed. It runs on x86 Linux: "
             "pip install 'tunix-platform[tpu]'."

@@ -1,9 +1,9 @@
-"""Compiles the trainer's programs for an absent TPU slice, and adds up what a device must hold."""
+"""Adds up what a device must hold. The TPU compiler, if it is there, gives the working memory."""
 
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,10 +13,9 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.mesh import MeshShape, largest_tensor_axis
-from tunix_common.models.placement import trainer_placement
+from tunix_common.models.placement import Placement
 from tunix_common.models.slices import Slice
 from tunix_trainer.learning.programs import TrainPrograms
-from tunix_trainer.planning.absent_devices import absent_devices
 
 _GIB = 2**30
 
@@ -25,7 +24,7 @@ _GIB = 2**30
 class MemoryPlan:
     """The memory that training needs on each device of a slice, as `tunixctl plan` prints it.
 
-    `rows` and `length` are the shape of the last bucket, for which the step was compiled.
+    `rows` and `length` are the shape of the largest bucket.
     """
 
     tpu: Slice
@@ -36,20 +35,28 @@ class MemoryPlan:
     length: int
     held: dict[str, float]
     """GiB per device of what stays allocated between steps, by part. More chips shrink all of it."""
-    working: float
-    """GiB per device of temporary memory on top of that, for the program that needs the most."""
+    working: float | None
+    """GiB per device of temporary memory on top of that, for the program that needs the most.
+
+    It is None if nothing was compiled."""
+    buckets: dict[int, float] = field(default_factory=dict)
+    """The same for a step on each bucket alone, by the length of its rows."""
 
     @property
     def total(self) -> float:
-        return sum(self.held.values()) + self.working
+        return sum(self.held.values()) + (self.working or 0)
 
     @property
-    def fits(self) -> bool:
-        return self.total <= self.tpu.chip.device_gib
+    def fits(self) -> bool | None:
+        """None if only the compiler could tell."""
+        if self.total > self.tpu.chip.device_gib:
+            return False
+        return None if self.working is None else True
 
 
-def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> MemoryPlan:
-    placement = trainer_placement(config, model, absent_devices(tpu))
+def plan_memory(
+    config: RunConfig, model: ModelConfig, tpu: Slice, placement: Placement, compiling: bool
+) -> MemoryPlan:
     programs = TrainPrograms(config, model, placement)
     state, bucket = programs.state, programs.buckets[-1]
     held = {
@@ -59,10 +66,7 @@ def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> MemoryPlan:
         "gradient sum": _gib(state.params),
         "copy for samplers": _gib(placement.place(state.params, placement.dtype)),
     }
-    step = max(
-        _working_gib(programs.accumulate(bucket), (state.params, programs.frozen, state.params)),
-        _working_gib(programs.update(), (state, state.params)),
-    )
+    buckets = _working_by_bucket(programs, held["copy for samplers"]) if compiling else {}
     return MemoryPlan(
         tpu,
         MeshShape(**placement.mesh.shape),
@@ -71,9 +75,21 @@ def make_plan(config: RunConfig, model: ModelConfig, tpu: Slice) -> MemoryPlan:
         rows=bucket.rows,
         length=bucket.length,
         held={name: size for name, size in held.items() if size},
-        # The next copy for samplers is made while the last one is still there.
-        working=max(step, held["copy for samplers"]),
+        working=max(buckets.values(), default=None),
+        buckets=buckets,
     )
+
+
+def _working_by_bucket(programs: TrainPrograms, snapshot_gib: float) -> dict[int, float]:
+    """Compiles every bucket, since a shorter row need not take less memory than a longer one."""
+    state = programs.state
+    # The next copy for samplers is made while the last one is still there.
+    at_least = max(_working_gib(programs.update(), (state, state.params)), snapshot_gib)
+    arguments = (state.params, programs.frozen, state.params)
+    return {
+        bucket.length: max(_working_gib(programs.accumulate(bucket), arguments), at_least)
+        for bucket in programs.buckets
+    }
 
 
 def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[str]:
@@ -95,7 +111,7 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
     if config.train.lora is None and held > capacity / 4:
         yield "Set `train.lora`: a frozen weight takes 2 bytes, and a trained one 18."
     for larger in plan.tpu.larger:
-        if held * plan.tpu.chips / larger.chips + plan.working <= capacity:
+        if held * plan.tpu.chips / larger.chips + (plan.working or 0) <= capacity:
             yield f"Plan again for {larger.name}, the smallest slice that may hold it."
             return
     yield f"Plan again for a chip with more memory: no {plan.tpu.chip.name} slice holds it as it is."

@@ -1,0 +1,43 @@
+"""Holds the train step to its counts on real slices. It needs no TPU and no libtpu.
+
+The ceilings are today's counts, rounded up. Lower one when the step improves.
+"""
+
+import json
+
+import pytest
+
+from tests.support.runs import tunixctl, write_run_file
+from tests.support.sizes import SIZES, write_config
+
+TOKENS = 8192
+
+
+@pytest.mark.parametrize(
+    ("name", "tpu", "tensor", "gigabytes", "teraflops", "calls", "steps", "mfu"),
+    [
+        ("Qwen3-8B", "v6e-16", 1, 87, 470, 4, 630_000, 0.24),
+        ("Qwen3-32B", "v6e-64", 2, 326, 980, 4, 1_120_000, 0.29),
+    ],
+)
+def test_a_micro_batch_costs_no_more_than_it_did(
+    tmp_path, name, tpu, tensor, gigabytes, teraflops, calls, steps, mfu
+):
+    run_file = write_run_file(
+        tmp_path,
+        write_config(tmp_path / "model", name),
+        rollout={"max_episode_tokens": TOKENS},
+        train={"loss": "truncate", "mesh": {"tensor": tensor}},
+    )
+    report = json.loads(tunixctl("plan", run_file, "--tpu", tpu, "--json").stdout)
+    counted, keys = report["counted"], SIZES[name]
+    assert counted["left_out"] == []
+
+    # The floors are what any such step must do, so a count that misses a part fails too. A chip
+    # gathers its part of the weights for each pass, and scatters their gradient, at 2 bytes each.
+    weights = (report["parameters"] - keys["vocab_size"] * keys["hidden_size"]) / tensor
+    assert 0.85 * 3 * 2 * weights < counted["interconnect_bytes"] <= gigabytes * 1e9
+    assert 0.99 * 6 * weights * TOKENS < counted["product_flops"] <= teraflops * 1e12
+    assert 2 <= sum(counted["kernel_calls"].values()) / keys["num_hidden_layers"] <= calls
+    assert 0 < counted["kernel_steps"] <= steps
+    assert mfu <= report["modelled"]["best_overlap"]["mfu"] < 0.8
