@@ -171,7 +171,7 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
         def accumulate() -> float:
             start = time.perf_counter()
             for batch, _ in batches:
-                learner.accumulate(batch)
+                learner.accumulate(batch).wait()
             return time.perf_counter() - start
 
         timing, start = timed(accumulate), time.perf_counter()

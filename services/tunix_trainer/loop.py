@@ -35,7 +35,7 @@ from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
 from tunix_trainer.checkpoints import Checkpoints
-from tunix_trainer.learning.learner import Learner
+from tunix_trainer.learning.learner import Launched, Learner
 from tunix_trainer.step_timer import StepTimer
 from tunix_trainer.weights.publisher import Offer, Publisher
 
@@ -69,6 +69,8 @@ class TrainingLoop:
         self._timer = StepTimer()
         # Held while the learner is in use: a step overwrites the arrays that a save would read.
         self._turn = asyncio.Lock()
+        # Ends when the devices have computed every micro-batch that they were given.
+        self._computing: asyncio.Task[None] | None = None
         self._pruning = asyncio.Lock()
         # The last checkpoint that was begun, that is complete, and that the broker has logged.
         self._saving, self._saved, self._logged = 0, Checkpoint(), 0
@@ -120,6 +122,7 @@ class TrainingLoop:
         learner = self._learner
         try:
             async with self._turn:
+                await self._finish_micro_batches()
                 await asyncio.to_thread(learner.drop_partial_step)
             keys = self._config.model_dump(mode="json", by_alias=True)
             hello = TrainerHello(
@@ -152,12 +155,24 @@ class TrainingLoop:
         elif self._stopping.is_set():
             return
         elif response.HasField("micro_batch"):
-            await self._compute("micro_batch", self._learner.accumulate, response.micro_batch)
-            await self._send(TrainRequest(consumed=Consumed()))
+            launched = await asyncio.to_thread(self._learner.accumulate, response.micro_batch)
+            self._computing = self._tasks.create_task(self._consume(launched, self._computing))
         elif response.HasField("close"):
             await self._apply(response.close)
         elif response.HasField("save"):
             await self._begin_save()
+
+    async def _consume(self, launched: Launched, previous: asyncio.Task[None] | None) -> None:
+        """Tells the broker once a micro-batch is computed. By then the next is queued behind it."""
+        if previous:
+            await previous
+        step = self._learner.version + 1
+        await asyncio.to_thread(self._timer.wait_for, "micro_batch", step, *launched)
+        await self._send(TrainRequest(consumed=Consumed()))
+
+    async def _finish_micro_batches(self) -> None:
+        if self._computing:
+            await asyncio.shield(self._computing)
 
     async def _send(self, request: TrainRequest) -> None:
         """A report that finds no stream is not lost: the next stream's hello repeats it."""
@@ -223,7 +238,8 @@ class TrainingLoop:
 
     async def _compute(self, name: str, function: Callable[..., T], *arguments: Any) -> T:
         """Runs the learner's work in a thread, as a span of the step that it belongs to."""
+        await self._finish_micro_batches()
         step = self._learner.version
-        if name in ("micro_batch", "optimizer_step"):
+        if name == "optimizer_step":
             step += 1
         return await asyncio.to_thread(self._timer.run, name, step, function, *arguments)

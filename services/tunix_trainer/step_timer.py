@@ -32,6 +32,16 @@ class StepTimer:
         self._spans.append(Span(name=name, start=began, end=span.end))
         return result
 
+    def wait_for(self, name: str, step: int, launched: float, wait: Callable[[], object]) -> None:
+        """Waits for work that the devices were given at the time `launched`.
+
+        They began it then, or when they finished the work before it. So call this in that order.
+        """
+        with recorder.span(name, f"step {step}") as span:
+            span.start = max(launched, self._spans[-1].end if self._spans else self._began)
+            wait()
+        self._spans.append(Span(name=name, start=span.start, end=span.end))
+
     def report(self, step: int, metrics: Mapping[str, float]) -> StepApplied:
         """Ends the step, and begins the next."""
         whole = Span(name="step", start=self._began, end=time.time())

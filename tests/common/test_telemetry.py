@@ -90,6 +90,18 @@ def test_a_compile_inside_a_micro_batch_is_not_busy_time(notes, monkeypatch):
     assert applied.metrics["trainer_busy"] == 0.1
 
 
+def test_a_queued_micro_batch_is_busy_only_once_the_one_before_it_is_done(notes, monkeypatch):
+    # Each wait reads the clock as it begins and as it ends.
+    monkeypatch.setattr(time, "time", iter([100, 101.5, 104, 104, 106, 108.5, 109, 110]).__next__)
+    timer = StepTimer()
+    for launched in (101, 102, 108):
+        timer.wait_for("micro_batch", 1, launched, lambda: None)
+    applied = timer.report(1, {})
+    monkeypatch.undo()
+    assert [(s.start, s.end) for s in applied.spans[1:]] == [(101, 104), (104, 106), (108, 109)]
+    assert applied.metrics["trainer_busy"] == 0.6
+
+
 def test_a_metrics_port_in_use_does_not_stop_the_service(notes):
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,

@@ -179,10 +179,10 @@ def test_a_masked_logprob_changes_nothing(bench, logprob):
     (batch,), denominator = bench.micro_batches(draw_groups(bench, 1, [[3, 4, 5, 6]]), "token")
     masked = np.arange(len(unpack_floats(batch.weights))) % 3 == 0
     batch.weights = pack_floats(np.where(masked, 0, unpack_floats(batch.weights)))
-    clean = bench.gradient([batch], denominator), bench.learner._sums["loss"]
+    clean = bench.gradient([batch], denominator), bench.learner.metric_sums()["loss"]
     batch.logprobs = pack_floats(np.where(masked, logprob, unpack_floats(batch.logprobs)))
     np.testing.assert_equal(
-        (bench.gradient([batch], denominator), bench.learner._sums["loss"]), clean
+        (bench.gradient([batch], denominator), bench.learner.metric_sums()["loss"]), clean
     )
     assert np.isfinite(clean[1]) and np.any(clean[0]["lm_head.weight"])
 

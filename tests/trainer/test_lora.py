@@ -163,7 +163,7 @@ async def test_sampler_and_trainer_agree_in_bfloat16(tmp_path):
             segment = np.append(prompt, chunk.tokens), np.arange(43) >= 3
             group.append(Played(seed, [segment], np.array(chunk.logprobs)))
         trained.accumulate([group])
-        sums = trained.learner._sums.copy()
+        sums = trained.learner.metric_sums()
         trained.learner.drop_partial_step()
         return sums["logprob_gap"] / sums["targets"]
 

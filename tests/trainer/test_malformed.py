@@ -30,7 +30,7 @@ async def test_stranger_or_malformed_host_does_not_disturb_host_0(tmp_path):
         sound = hosts_pb2.FollowRequest(host=1)
         with pytest.raises(grpc.aio.AioRpcError, match="UNAUTHENTICATED"):
             await follow(stranger).ask(sound)
-        for request in examples(messages(sound.DESCRIPTOR).filter(lambda r: r != sound), 30):
+        for request in examples(messages(sound.DESCRIPTOR).filter(lambda r: r.host != 1), 30):
             with pytest.raises(grpc.aio.AioRpcError, match="has no place"):
                 await follow(channel).ask(request)
         host = follow(channel)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ from tests.support import peers
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
 from tunix_broker.service import Broker
+from tunix_broker.training import packing
 from tunix_common.errors import is_disk_full
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
@@ -115,6 +117,31 @@ async def test_a_draining_trainer_leaves_a_checkpoint(compiled, tiny_model, tmp_
         draining.set()
         await running
     assert broker.store.last_checkpoint()[0] == 2
+
+
+async def test_a_micro_batch_is_queued_while_the_one_before_it_is_computed(
+    compiled, tiny_model, tmp_path, monkeypatch
+):
+    learner, launched, done = compiled[0], [], threading.Event()
+    accumulate = learner.accumulate
+
+    def never_done(message):
+        launched.append(message)
+        return accumulate(message)._replace(wait=done.wait)
+
+    monkeypatch.setattr(learner, "accumulate", never_done)
+    monkeypatch.setattr(packing, "_LOOKAHEAD", 1)  # So each episode has a micro-batch of its own.
+    broker = log_steps(configure(tmp_path, tiny_model), 6)
+    broker.store.forget_layouts(1)
+    async with training(broker, compiled, "t") as (running, _, _):
+        try:
+            await until(lambda: len(launched) >= 2)
+            # The broker hears of neither before it is done, and so sends nothing more.
+            assert (len(launched), broker.run.trainer.unanswered, learner.version) == (2, 2, 0)
+        finally:
+            done.set()
+        await running
+    assert learner.version == 6
 
 
 async def test_a_checkpoint_falls_due_while_the_trainer_waits(compiled, tiny_model, tmp_path):

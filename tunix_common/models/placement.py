@@ -58,6 +58,12 @@ class Placement:
         return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
 
     @property
+    def local_rows(self) -> list[int]:
+        """The rows that this process's devices compute, in order."""
+        places = self.sharding(ROWS).addressable_devices_indices_map((self.rows,))
+        return sorted({index[0].start or 0 for index in places.values() if index})
+
+    @property
     def replicated(self) -> NamedSharding:
         return self.sharding()
 

@@ -16,7 +16,7 @@ from tunix_common.rpc.streams import Stream
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, needing_every_host
-from tunix_trainer.learning.learner import Learner
+from tunix_trainer.learning.learner import Launched, Learner
 
 Orders = Stream[FollowRequest, FollowResponse]
 
@@ -34,6 +34,7 @@ class FollowerHost:
         self._tensors = tensors
         self._gatherer = Gatherer(learner.placement)
         self._checkpoints: Checkpoints
+        self._launched: Launched | None = None
 
     async def follow(self, host: int, server: Server) -> None:
         """Returns when host 0 stops, and raises if it is lost."""
@@ -41,7 +42,7 @@ class FollowerHost:
 
             async def introduce() -> tuple[Orders, FollowResponse]:
                 stream: Orders = Stream(hosts_pb2_grpc.HostsServiceStub(channel).Follow())
-                return stream, await stream.ask(FollowRequest(host=host))
+                return stream, await stream.ask(FollowRequest(host=host, rows=self._learner.rows))
 
             stream, first = await reconnecting("trainer's host 0", introduce)
             self._checkpoints = Checkpoints(self._config.checkpoint_dir, first.trainer)
@@ -60,6 +61,9 @@ class FollowerHost:
     @needing_every_host()
     def _obey(self, order: FollowResponse) -> None:
         learner = self._learner
+        # As on host 0, only another micro-batch may be queued behind one that is being computed.
+        if self._launched and not order.HasField("accumulate_share"):
+            self._launched.wait()
         match order.WhichOneof("order"):
             case "start":
                 learner.start_from(self._tensors)
@@ -68,8 +72,8 @@ class FollowerHost:
                 learner.version = order.restore.step
             case "load_frozen":
                 learner.load_frozen(self._tensors)
-            case "accumulate":
-                learner.accumulate(order.accumulate)
+            case "accumulate_share":
+                self._launched = learner.accumulate_share(order.accumulate_share)
             case "apply":
                 learner.apply(order.apply)
             case "drop_partial_step":

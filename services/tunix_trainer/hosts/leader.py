@@ -19,7 +19,8 @@ from tunix_common.rpc.arrays import pack_ints
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, needing_every_host
-from tunix_trainer.learning.learner import Learner, State
+from tunix_trainer.learning.batches import split_among_hosts
+from tunix_trainer.learning.learner import Launched, Learner, State
 
 
 class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
@@ -34,6 +35,8 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
         # These queues need no bound: the next collective blocks host 0 until the others catch up.
         self._orders = {host: asyncio.Queue[FollowResponse]() for host in range(1, hosts)}
         self._absent = set(self._orders)
+        self.rows: dict[int, list[int]] = {}
+        """For each of the other hosts, the rows of a micro-batch that its devices compute."""
         self.all_present = asyncio.Event()
         """Await this before the first collective, which would time out on a host still compiling."""
         self._lost: asyncio.Queue[int] = asyncio.Queue()
@@ -45,10 +48,14 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
         Any thread may call this.
         """
         response = FollowResponse(**order)
-        for orders in self._orders.values():
-            self._loop.call_soon_threadsafe(orders.put_nowait, response)
+        for host in self._orders:
+            self.order(host, response)
         with needing_every_host():
             yield
+
+    def order(self, host: int, order: FollowResponse) -> None:
+        """Sends an order to one host. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._orders[host].put_nowait, order)
 
     async def watch(self) -> None:
         """Raises when a host is lost, which a collective might never notice."""
@@ -61,10 +68,12 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
     async def Follow(
         self, requests: AsyncIterator[FollowRequest], context: grpc.aio.ServicerContext
     ) -> None:
-        host = (await anext(requests, FollowRequest())).host
+        hello = await anext(requests, FollowRequest())
+        host = hello.host
         if host not in self._absent:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Host {host} has no place.")
         self._absent.remove(host)
+        self.rows[host] = list(hello.rows)
         if not self._absent:
             self.all_present.set()
 
@@ -89,6 +98,7 @@ class LeadingLearner(Learner):
 
     def __init__(self, config: RunConfig, model: ModelConfig, leader: LeaderHost) -> None:
         super().__init__(config, model)
+        self._leader = leader
         self._ordering = leader.ordering
         self._gatherer = Gatherer(self.placement)
 
@@ -100,9 +110,15 @@ class LeadingLearner(Learner):
         with self._ordering(load_frozen={}):
             super().load_frozen(tensors)
 
-    def accumulate(self, message: MicroBatch) -> None:
-        with self._ordering(accumulate=message):
-            super().accumulate(message)
+    def accumulate(self, message: MicroBatch) -> Launched:
+        """Sends each host only its own rows, so that what host 0 sends does not grow with the hosts."""
+        rows = self._leader.rows
+        shares = split_among_hosts(message, self._programs.algorithm.columns, rows.values())
+        for host, share in zip(rows, shares, strict=True):
+            self._leader.order(host, FollowResponse(accumulate_share=share))
+        with needing_every_host():
+            launched = super().accumulate(message)
+        return launched._replace(wait=needing_every_host()(launched.wait))
 
     def drop_partial_step(self) -> None:
         with self._ordering(drop_partial_step={}):

@@ -1,6 +1,6 @@
 """The few shapes, or buckets, that the trainer compiles for, and a micro-batch padded to one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +8,13 @@ import numpy as np
 from tunix_common.algorithms.base import Column
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
-from tunix_common.rpc.arrays import unpack_ints
-from tunix_common.rpc.columns import read_column
+from tunix_common.protos.hosts_pb2 import HostShare
+from tunix_common.rpc.arrays import pack_ints, unpack_ints
+from tunix_common.rpc.columns import read_column, write_column
 
 # A shared token has a target for each of its episodes. Room for targets costs almost nothing.
 _TARGETS_PER_TOKEN = 4
+_BY_TOKEN = ("tokens", "positions", "subtree_end")
 
 
 class Batch(NamedTuple):
@@ -55,10 +57,43 @@ def empty_batch(bucket: Bucket, columns: Sequence[Column]) -> Batch:
     )
 
 
+def split_among_hosts(
+    message: MicroBatch, columns: Sequence[Column], hosts: Iterable[Sequence[int]]
+) -> list[HostShare]:
+    """Cuts out each host's share of a micro-batch. `hosts` has the rows that each computes."""
+    bucket = message.bucket
+    by_token = {n: unpack_ints(getattr(message, n)).reshape(bucket.rows, -1) for n in _BY_TOKEN}
+    by_target = {n: unpack_ints(getattr(message, n)) for n in ("targets", "episodes")}
+    by_column = {c.name: read_column(message, c.name, c.dtype) for c in columns}
+    rows, sources = np.divmod(unpack_ints(message.sources), bucket.length)
+    bounds = np.searchsorted(rows, np.arange(bucket.rows + 1))
+    is_source = np.zeros((bucket.rows, bucket.length), bool)
+    is_source[rows, sources] = True
+    source_count = int(is_source.sum(1).max())
+
+    def share(own: Sequence[int]) -> HostShare:
+        targets = np.concatenate([np.arange(bounds[row], bounds[row + 1]) for row in own])
+        renumbered = np.searchsorted(own, rows[targets])
+        part = MicroBatch(
+            step=message.step,
+            bucket=Bucket(rows=len(own), length=bucket.length, targets=bucket.targets),
+            sources=pack_ints(renumbered * bucket.length + sources[targets]),
+        )
+        for name, array in by_token.items():
+            setattr(part, name, pack_ints(array[list(own)]))
+        for name, array in by_target.items():
+            setattr(part, name, pack_ints(array[targets]))
+        for name, array in by_column.items():
+            write_column(part, name, array[targets])
+        return HostShare(rows=part, source_count=source_count)
+
+    return [share(own) for own in hosts]
+
+
 def to_batch(message: MicroBatch, columns: Sequence[Column]) -> Batch:
     """The message lists its targets end to end. This puts each row's in a row of their own."""
     batch = empty_batch(message.bucket, columns)
-    for name in ("tokens", "positions", "subtree_end"):
+    for name in _BY_TOKEN:
         getattr(batch, name)[...] = unpack_ints(getattr(message, name)).reshape(batch.tokens.shape)
     per_target = [
         (batch.targets, unpack_ints(message.targets)),

@@ -4,11 +4,12 @@ Everything is compiled when it is built, so nothing compiles while it trains.
 """
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,14 +21,24 @@ from tunix_common.models.decoder import Params
 from tunix_common.models.placement import shardings_of, trainer_placement
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
-from tunix_trainer.learning.batches import to_batch
+from tunix_common.protos.hosts_pb2 import HostShare
+from tunix_trainer.learning.batches import split_among_hosts, to_batch
 from tunix_trainer.learning.lora import new_adapter
 from tunix_trainer.learning.programs import State, TrainPrograms
 
-__all__ = ["Learner", "State"]
+__all__ = ["Launched", "Learner", "State"]
 
 # Each holds a compiler's memory, which for a large model is gigabytes.
 _COMPILE_THREADS = 2
+
+
+class Launched(NamedTuple):
+    """Work that the devices have been given, and may not have finished."""
+
+    at: float
+    """When they were given it, by `time.time`."""
+    wait: Callable[[], object]
+    """Returns once it is done, or raises its error."""
 
 
 class Learner:
@@ -42,8 +53,10 @@ class Learner:
         self._programs = programs = TrainPrograms(config, model, self.placement)
         self.buckets = programs.buckets
         self.shapes = programs.state
+        self.rows = self.placement.local_rows
+        """The rows of each micro-batch that this host's devices compute."""
 
-        self._batches = {b.length: shardings_of(programs.batch(b)) for b in self.buckets}
+        self._batches = {bucket.length: programs.batch(bucket) for bucket in self.buckets}
         steps = [functools.partial(programs.accumulate, bucket) for bucket in self.buckets]
         *compiled, self._update, self._clear, self._copy, self._probe, zeros = _compile(
             *steps,
@@ -59,7 +72,8 @@ class Learner:
         self.version = 0
         self._frozen: Params = {}
         self._gradient: Params = zeros()
-        self._sums: Counter[str] = Counter()
+        # The metrics of the step's micro-batches. Reading one would wait for the devices.
+        self._metrics: list[dict[str, jax.Array]] = []
 
     def start_from(self, tensors: StoredTensors) -> None:
         """Begins a new run, from the model's own weights."""
@@ -78,20 +92,38 @@ class Learner:
         """Loads what no checkpoint holds. A learner that is given a restored `state` needs this."""
         self._frozen = _load(tensors, self._programs.frozen)
 
-    def accumulate(self, message: MicroBatch) -> None:
-        """Adds the micro-batch's gradient to the step's sum."""
-        length = message.bucket.length
-        on_host = to_batch(message, self._programs.algorithm.columns)
-        batch = jax.tree.map(_spread, on_host, self._batches[length])
-        self._gradient, sums = self._accumulate[length](
+    def accumulate(self, message: MicroBatch) -> Launched:
+        """Has the devices add the micro-batch's gradient to the step's sum, and does not wait.
+
+        So the next micro-batch can be prepared and queued while they compute this one.
+        """
+        (share,) = split_among_hosts(message, self._programs.algorithm.columns, [self.rows])
+        return self.accumulate_share(share)
+
+    def accumulate_share(self, share: HostShare) -> Launched:
+        """Like `accumulate`, for a host that is given only its own rows."""
+        length = share.rows.bucket.length
+        on_host = to_batch(share.rows, self._programs.algorithm.columns)
+        on_host = on_host._replace(source_count=np.array(share.source_count, np.int32))
+        batch = jax.tree.map(_join_shares, on_host, self._batches[length])
+        at = time.time()
+        self._gradient, metrics = self._accumulate[length](
             self.state.params, self._frozen, self._gradient, batch
         )
-        self._sums.update({name: float(value) for name, value in sums.items()})
+        self._metrics.append(metrics)
+        return Launched(at, lambda: jax.block_until_ready(metrics))
+
+    def metric_sums(self) -> Counter[str]:
+        """Each metric's sum over the step's micro-batches so far. It waits until they are done."""
+        sums: Counter[str] = Counter()
+        for metrics in jax.device_get(self._metrics):
+            sums.update({name: float(value) for name, value in metrics.items()})
+        return sums
 
     def drop_partial_step(self) -> None:
-        if self._sums:
+        if self._metrics:
             self._gradient = self._clear(self._gradient)
-            self._sums.clear()
+            self._metrics.clear()
 
     def apply(self, denominator: float) -> dict[str, float]:
         """Takes the step and returns its metrics. A gradient that is not finite changes nothing."""
@@ -101,7 +133,8 @@ class Learner:
         )
         self._gradient = self._clear(self._gradient)
         self.version += 1
-        sums, self._sums = self._sums, Counter()
+        sums = self.metric_sums()
+        self._metrics.clear()
         return {
             "loss": sums.pop("loss", 0) / denominator,
             "learning_rate": rate,
@@ -151,6 +184,11 @@ def _means(sums: Counter[str]) -> dict[str, float]:
         if metric != "targets" and targets:
             means[name] = total / targets
     return means
+
+
+def _join_shares(rows: np.ndarray, whole: jax.ShapeDtypeStruct) -> jax.Array:
+    """Each host has only the rows of its own devices."""
+    return jax.make_array_from_process_local_data(whole.sharding, rows, whole.shape)
 
 
 def _spread(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
