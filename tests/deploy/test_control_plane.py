@@ -54,7 +54,8 @@ def cluster(need, tmp_path_factory):
 
 
 def manifests(run_file, name, *overrides):
-    return tunixctl("manifests", run_file, f"deploy.name={name}", *overrides).stdout
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return tunixctl("manifests", run_file, f"deploy.name={name}", *overrides, env=offline).stdout
 
 
 def pods(cluster, namespace, role):

@@ -31,7 +31,7 @@ class Pods(Section):
     cpu: Quantity | None = None
     """The cores that each pod requests."""
     memory: Quantity | None = None
-    """The memory that each pod requests, as in `8Gi`."""
+    """The memory that each pod requests, as in `8Gi`. On TPUs, by default what `plan` models."""
     spot: bool = False
     """Run on Spot VMs."""
     node_selector: dict[str, str] = Field(default_factory=dict)

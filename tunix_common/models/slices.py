@@ -45,6 +45,10 @@ class Slice:
         return 1 if self.chips <= self.chip.largest_vm else self.chips // 4
 
     @property
+    def chips_per_host(self) -> int:
+        return self.chips // self.hosts
+
+    @property
     def name(self) -> str:
         return f"{self.chip.name}-{self.chips * self.chip.count}"
 

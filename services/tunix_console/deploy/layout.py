@@ -1,6 +1,6 @@
 """Decides what a run file means on a cluster, and refuses what cannot work there.
 
-That includes how GKE offers a TPU slice: its node labels, and its split into VMs.
+That includes how GKE offers a TPU slice: by the labels of its nodes.
 """
 
 import re
@@ -9,47 +9,36 @@ from dataclasses import dataclass
 from tunix_common.config import RunConfig
 from tunix_common.config.deploy import OnTpu
 from tunix_common.errors import InputError
-from tunix_common.models.slices import CHIPS, Slice
+from tunix_common.models.slices import Slice, slice_of
 
 _LONGEST_NAME = 63
 _ENVIRONMENT_PREFIX = "environment-"
-# For each chip: its accelerator label, its name in Pathways, and the most chips in one VM.
+# For each chip: its accelerator label, and its name in Pathways.
 _GKE = {
-    "v5e": ("tpu-v5-lite-podslice", "tpuv5e", 8),
-    "v6e": ("tpu-v6e-slice", "tpuv6e", 8),
-    "v5p": ("tpu-v5p-slice", "tpuv5", 4),
-    "tpu7x": ("tpu7x", "tpu7x", 4),
+    "v5e": ("tpu-v5-lite-podslice", "tpuv5e"),
+    "v6e": ("tpu-v6e-slice", "tpuv6e"),
+    "v5p": ("tpu-v5p-slice", "tpuv5"),
+    "tpu7x": ("tpu7x", "tpu7x"),
 }
-_CHIPS_IN_A_SLICES_VM = 4
 _PLACEMENT_POLICY = "cloud.google.com/placement-policy-name"
 
 
 @dataclass(frozen=True)
 class NodePool:
-    """The GKE nodes of one TPU slice: the labels that select them, and the slice's size."""
+    """The GKE nodes of one TPU slice, and the labels that select them."""
 
+    tpu: Slice
     labels: dict[str, str]
-    hosts: int
-    chips_per_host: int
     pathways_type: str
-    devices: int
-    """How many devices JAX sees in the whole slice."""
 
 
 def node_pool(key: str, pods: OnTpu) -> NodePool | None:
     """The pool that these pods ask for, or None for a CPU. `key` names them in errors."""
     if pods.tpu is None or pods.topology is None:
         return None
-    chip = next(chip for chip in CHIPS if chip.name == pods.tpu)
-    if pods.topology not in chip.topologies:
-        raise InputError(
-            f"{key}.topology: {pods.tpu} has no slice of the shape `{pods.topology}`. Choose from "
-            f"{', '.join(chip.topologies)}."
-        )
-    label, pathways_name, most_in_one_vm = _GKE[pods.tpu]
-    chips = Slice(chip, pods.topology).chips
-    hosts = 1 if chips <= most_in_one_vm else chips // _CHIPS_IN_A_SLICES_VM
-    if pods.tpu == "tpu7x" and hosts > 1 and _PLACEMENT_POLICY not in pods.node_selector:
+    tpu = slice_of(pods.tpu, pods.topology, key)
+    label, pathways_name = _GKE[pods.tpu]
+    if pods.tpu == "tpu7x" and tpu.hosts > 1 and _PLACEMENT_POLICY not in pods.node_selector:
         raise InputError(
             f"{key}.node_selector: a tpu7x slice of several VMs needs `{_PLACEMENT_POLICY}`, with "
             "the name of its node pool's workload policy."
@@ -59,9 +48,8 @@ def node_pool(key: str, pods: OnTpu) -> NodePool | None:
         "cloud.google.com/gke-tpu-topology": pods.topology,
     }
     # Pathways has a name of its own for the VMs that hold eight chips.
-    suffix = "1t" if chips // hosts == 8 else ""
-    pathways_type = f"{pathways_name}{suffix}:{pods.topology}"
-    return NodePool(labels, hosts, chips // hosts, pathways_type, chips * chip.devices)
+    suffix = "1t" if tpu.chips_per_host == 8 else ""
+    return NodePool(tpu, labels, f"{pathways_name}{suffix}:{pods.topology}")
 
 
 @dataclass(frozen=True)
@@ -96,10 +84,10 @@ def plan_layout(config: RunConfig) -> ClusterLayout:
         _environments(config),
         bucket_folder(config),
     )
-    if sampler and sampler.hosts > 1:
+    if sampler and sampler.tpu.hosts > 1:
         raise InputError(
-            f"deploy.sampler.topology: {deploy.sampler.topology} spans {sampler.hosts} VMs, and a "
-            "sampler runs on one. Choose a smaller topology, and more replicas."
+            f"deploy.sampler.topology: {deploy.sampler.topology} spans {sampler.tpu.hosts} VMs, "
+            "and a sampler runs on one. Choose a smaller topology, and more replicas."
         )
     if layout.overlay != "cpu" and not layout.checkpoint_dir:
         raise InputError(
@@ -125,7 +113,7 @@ def _overlay(config: RunConfig, trainer: NodePool | None, sampler: NodePool | No
     if trainer and sampler:
         if config.deploy.trainer.pathways:
             return "pathways"
-        return "gke-multi-host" if trainer.hosts > 1 else "gke-single-host"
+        return "gke-multi-host" if trainer.tpu.hosts > 1 else "gke-single-host"
     if trainer or sampler or config.deploy.trainer.pathways:
         raise InputError(
             "deploy: give `tpu` and `topology` to both the trainer and the sampler, or to neither. "

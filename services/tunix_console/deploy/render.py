@@ -20,11 +20,20 @@ _PROBE_PORT = 7401
 _TARGET_LOAD = 0.7
 
 
-def render(keys: dict[str, Any], config: RunConfig) -> list[Object]:
-    """The run's Kubernetes objects. `keys` is the run file as written, and `config` as checked."""
+def render(
+    keys: dict[str, Any], config: RunConfig, memory: dict[str, str] | None = None
+) -> list[Object]:
+    """The run's Kubernetes objects. `keys` is the run file as written, and `config` as checked.
+
+    `memory` has the requests, by service, that replace the overlay's.
+    """
     layout, deploy = plan_layout(config), config.deploy
     found = _with_run_file(objects.build(layout.overlay), deployed_run_file(keys, config, layout))
 
+    for role, request in (memory or {}).items():
+        pod_spec(workload(found, role))["containers"][0]["resources"]["requests"]["memory"] = (
+            request
+        )
     for role, image in [
         ("broker", "broker"),
         ("rollout", "rollout"),
@@ -119,7 +128,7 @@ def _fit_storage(found: list[Object], config: RunConfig, layout: ClusterLayout) 
 
 def _fit_tpu(pod: Object, pool: NodePool) -> None:
     pod["nodeSelector"] |= pool.labels
-    pod["containers"][0]["resources"]["limits"]["google.com/tpu"] = pool.chips_per_host
+    pod["containers"][0]["resources"]["limits"]["google.com/tpu"] = pool.tpu.chips_per_host
 
 
 def _set_variable(pod: Object, name: str, value: str) -> None:
@@ -133,7 +142,7 @@ def _fit_trainer(trainer: Object, config: RunConfig, layout: ClusterLayout) -> N
     if not (pool := layout.trainer):
         return
     job = job_specs(trainer)[-1]
-    job["completions"] = job["parallelism"] = pool.hosts
+    job["completions"] = job["parallelism"] = pool.tpu.hosts
     _fit_tpu(job["template"]["spec"], pool)
     if config.deploy.bucket and not is_set:
         # A Job restarts in new pods, which would have an empty cache.

@@ -21,7 +21,7 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     hosts = {name: f"{service}:{PORT}" for name, service in layout.environments.items()}
     train = {"checkpoint_dir": layout.checkpoint_dir or base["train"]["checkpoint_dir"]}
     train["hosts"] = (
-        1 if config.deploy.trainer.pathways or not layout.trainer else layout.trainer.hosts
+        1 if config.deploy.trainer.pathways or not layout.trainer else layout.trainer.tpu.hosts
     )
     network = base["network"] | {"environments": hosts}
     if config.network.tls:
@@ -34,7 +34,7 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     }
     if layout.sampler and config.sampler.engine != "jax" and not config.sampler.tensor_parallel:
         # Left to themselves, these engines would use one of the pod's devices.
-        deployed["sampler"] = keys["sampler"] | {"tensor_parallel": layout.sampler.devices}
+        deployed["sampler"] = keys["sampler"] | {"tensor_parallel": layout.sampler.tpu.devices}
     # Without the `deploy` section, a change to it alone does not restart the services.
     deployed.pop("deploy", None)
     _check_paths(deployed)

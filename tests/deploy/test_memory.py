@@ -1,0 +1,74 @@
+"""The host memory that `tunixctl manifests` requests."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.runs import tunixctl
+from tests.support.sizes import write_config
+from tunix_common.config import load_run_file
+from tunix_common.models.config import read_model_config
+from tunix_common.models.slices import find_slice
+from tunix_console.deploy.objects import ROLE, pod_spec
+from tunix_trainer.planning.host_memory import host_memory_gib
+from tunix_trainer.planning.sizes import model_sizes
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+GKE = EXAMPLES / "gke/run.yaml"
+
+
+@pytest.fixture
+def requests(need, tmp_path):
+    """Gives each role's request, and what the command said. The Hub is out of its reach."""
+    need(None if shutil.which("kubectl") else "kubectl is not on the PATH")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+
+    def requests(*arguments):
+        result = tunixctl("manifests", *arguments, env=offline)
+        found = {}
+        for one in yaml.safe_load_all(result.stdout):
+            if one["kind"] in ("Deployment", "StatefulSet", "Job", "JobSet"):
+                resources = pod_spec(one)["containers"][0]["resources"]
+                found[one["metadata"]["labels"][ROLE]] = resources["requests"]["memory"]
+        return found, result.stderr
+
+    return requests
+
+
+@pytest.mark.parametrize("pathways", [False, True])
+def test_every_service_requests_what_plan_models(requests, tmp_path, pathways):
+    model = write_config(tmp_path / "model", "Qwen3-32B")
+    overrides = [f"model={model}", f"deploy.trainer.pathways={pathways}"]
+    sizes = model_sizes(read_model_config(model))
+    modelled = host_memory_gib(load_run_file(GKE, overrides), sizes, find_slice("v6e-16"))
+    found, said = requests(GKE, *overrides)
+    assert {role: found[role] for role in modelled} == {r: f"{n}Gi" for r, n in modelled.items()}
+    assert modelled["sampler"] > 2 * 61  # Two copies.
+    assert said == ""
+
+
+def test_the_run_files_value_wins(requests, tmp_path):
+    model = write_config(tmp_path / "model", "Qwen3-8B")
+    found, _ = requests(GKE, f"model={model}", "deploy.sampler.memory=20Gi")
+    assert found["sampler"] == "20Gi" and found["trainer"] not in ("20Gi", "32Gi")
+
+
+def test_a_model_that_cannot_be_read_leaves_the_defaults_and_a_note(requests):
+    found, said = requests(GKE)
+    assert (found["trainer"], found["sampler"]) == ("32Gi", "32Gi")
+    assert "deploy.trainer.memory" in said and "Qwen/Qwen3-8B" in said
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [GKE, "deploy.trainer.memory=60Gi", "deploy.sampler.memory=60Gi"],
+        [EXAMPLES / "calculator/run.yaml"],
+    ],
+    ids=["both are given", "on CPUs"],
+)
+def test_the_model_is_not_read_where_it_decides_nothing(requests, arguments):
+    assert requests(*arguments)[1] == ""
