@@ -56,6 +56,7 @@ def small_gemma(tmp_path):
 def test_the_train_step_compiles_with_no_length_by_length_matrix(tmp_path, small_gemma, tpu, train):
     report = plan(tmp_path, small_gemma, tpu, 32_768, **train)
     assert (report["fits"], report["precision"]) == (True, "bfloat16")
+    assert [bucket["row_tokens"] for bucket in report["buckets"]][-3:] == [8192, 16_384, 32_768]
     # The scores of one row's eight heads would take 32 GiB.
     assert report["parts_gib"]["working memory"] < 4
 

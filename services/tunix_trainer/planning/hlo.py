@@ -48,7 +48,7 @@ class Instruction:
 
     def attribute(self, key: str) -> str:
         """The text of a value such as `%body` or `{0,1}`, which is empty if there is none."""
-        found = re.search(rf"\b{key}=(\{{[^}}]*\}}|[^,]*)", self.attributes)
+        found = re.search(rf"\b{key}=(\{{[^}}]*\}}|[^,\s]*)", self.attributes)
         return found[1] if found else ""
 
     def called(self, key: str) -> list[str]:
