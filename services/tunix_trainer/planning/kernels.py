@@ -9,6 +9,7 @@ import math
 import re
 from typing import NamedTuple
 
+from jax.experimental.mosaic.dialects import tpu
 from jax.extend.mlir import ir
 
 from tunix_trainer.planning.hlo import Computation, Instruction
@@ -65,6 +66,7 @@ def _grid_and_blocks(call: Instruction) -> tuple[list[int], list[list[int]]]:
     """Reads them from the kernel's body, which the program carries as MLIR bytecode."""
     (body,) = re.findall(r'"body":\s*"([^"]*)"', call.attributes)
     with ir.Context() as context:
+        tpu.register_dialect(context)
         context.allow_unregistered_dialects = True
         text = str(ir.Module.parse(base64.b64decode(body)))
 

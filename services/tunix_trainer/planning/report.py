@@ -46,14 +46,12 @@ class Planner:
 
     def report(self) -> dict[str, Any]:
         cost = cost_of(self.hlo, SPEEDS[self._tpu.chip.name])
-        return self._fit(self._memory()) | {
-            "counted": self._counts(cost),
-            "modelled": {
-                **self._times(cost),
-                "weights": self._weights(),
-                "host_memory_gib": host_memory_gib(self._config, self._sizes, self._tpu),
-            },
+        modelled = self._times(cost) | {
+            "weights": self._weights(),
+            "host_memory_gib": host_memory_gib(self._config, self._sizes, self._tpu),
         }
+        # The fit comes last, since compiling takes minutes and the rest may refuse the run file.
+        return self._fit(self._memory()) | {"counted": self._counts(cost), "modelled": modelled}
 
     def _memory(self) -> MemoryPlan:
         placement = self._placement
