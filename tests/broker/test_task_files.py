@@ -5,11 +5,14 @@ import gzip
 import io
 import json
 
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tunix_broker.tasks import open_tasks
+from tunix_broker.tasks.readers import files, rows
+from tunix_broker.tasks.readers import json as json_reader
 from tunix_common.config.tasks import TaskSource
 from tunix_common.errors import InputError
 
@@ -56,9 +59,8 @@ SAVED = {
     "a title": ("t.csv", "My tasks\n" + CSV),
     "a title as Excel pads it": ("t.csv", "Tasks;\n;\n" + SEMICOLONS),
     "a title with a comma": ("t.csv", "Tasks, March\n\n" + SEMICOLONS),
-    "a title with the delimiter": ("t.csv", "Tasks, March 2024\n" + CSV),
     "a title as wide as the table": ("t.csv", "Author,Accounts\n\n" + CSV),
-    "labelled lines above": ("t.csv", "Report\nExported:,2024-03-01\n# by hand, twice\n" + CSV),
+    "labelled lines above": ("t.csv", "Report\nExported:,2024-03-01\n# by hand, twice\n\n" + CSV),
     "spaces in the header": ("t.csv", " question ,answer \n" + ROWS),
     "spaces after commas": ("t.csv", CSV.replace("n,a", "n, a").replace('",', '", ')),
     "row numbers": (
@@ -73,6 +75,16 @@ SAVED = {
     "indented objects": ("t.jsonl", "\n".join(json.dumps(task, indent=1) for task in TASKS)),
     "lines in a .json": ("t.json", LINES),
     "a list under a key": ("t.json", json.dumps({"data": TASKS})),
+    "a split's name as the key": ("t.json", json.dumps({"train": TASKS})),
+    "a version beside the list": ("t.json", json.dumps({"version": 1, "data": TASKS})),
+    "pandas' default": ("t.json", pandas.DataFrame(TASKS, index=[7, 2, 10]).to_json()),
+    "pandas' default in a .jsonl": ("t.jsonl", pandas.DataFrame(TASKS).to_json()),
+    "pandas' table": ("t.json", pandas.DataFrame(TASKS).to_json(orient="table", index=False)),
+    "a narrow title with the delimiter": (
+        "t.csv",
+        "Tasks, March\n,question,answer\n0,"
+        + ROWS.replace("7\n", "7\n1,").replace("0\nN", "0\n2,N"),
+    ),
     "gzip": ("t.csv.gz", gzip.compress(CSV.encode())),
 }
 
@@ -82,7 +94,7 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(read, form):
     assert read(*SAVED[form]) == TASKS
 
 
-@pytest.mark.parametrize("title", ["", "My tasks\n", "Tasks\n\n"])
+@pytest.mark.parametrize("title", ["", "Tasks\n\n"])
 def test_one_column_is_not_split_at_other_delimiters(read, title):
     tasks = read("t.csv", title + "question\nStop; wait\nGo; run\n")
     assert tasks == [{"question": "Stop; wait"}, {"question": "Go; run"}]
@@ -92,13 +104,95 @@ def test_one_column_is_not_split_at_other_delimiters(read, title):
     "text",
     [
         "English word\ncat\ndog\n",
-        "Word,Plural\n\ncat,cats\ndog,dogs\n",
+        "word,plural\n\ncat,cats\ndog,dogs\n",
+        "Word,Plural\n\ncat,cats\n\ndog,dogs\n",
+        "Question, Answer\ncat,chat\ndog,chien\n",
+        "Question, Answer\ncat,chat\ngood day,bonjour\n",
+        "Question:,Answer:\ncat,chat\ndog,chien\n",
         "Question,Correct?\nRed,yes\n\nBlue,no\n",
         "Question,Answer\n\nName a colour,red\nWhat is 2+2?,4\n",
     ],
 )
 def test_a_task_that_looks_like_a_header_stays_a_task(read, text):
-    assert read("t.csv", text) == list(csv.DictReader(io.StringIO(text)))
+    assert read("t.csv", text) == list(csv.DictReader(io.StringIO(text), skipinitialspace=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Tasks, March 2024\n" + CSV, 2),
+        ("Exported:,2024-03-01\n" + CSV, 2),
+        ("Author,Accounts\n\nQuestion,Answer\ncat,chat\n", 3),
+        ("Author,Accounts\nMonth,March\n\n" + CSV, 4),
+        ("My tasks\nquestion\nStop; wait\nGo; run\n", 2),
+        ("English sentence\nHello, world\nHi, there\n", 2),
+    ],
+)
+def test_a_header_that_is_in_doubt_must_be_named(read, text, line):
+    with pytest.raises(InputError, match="header_line"):
+        read("t.csv", text)
+    table = text.split("\n", line - 1)[-1]
+    assert read("t.csv", text, header_line=line) == read("t.csv", table, header_line=1)
+
+
+def test_quotes_that_may_or_may_not_join_rows_must_be_explained(read):
+    text = 'q\ta\n"Open\t1\nb\t2\nA 12"\t3\nd\t4\n'
+    with pytest.raises(InputError, match=r"4 rows if .* and 2 if .*`quoted: false`"):
+        read("t.tsv", text)
+    assert [t["q"] for t in read("t.tsv", text, quoted=False)] == ['"Open', "b", 'A 12"', "d"]
+    assert [t["q"] for t in read("t.tsv", text, quoted=True)] == ["Open\t1\nb\t2\nA 12", "d"]
+
+
+def test_one_of_several_lists_is_chosen_by_field(read):
+    text = json.dumps({"test": TASKS[:1], "train": TASKS[1:], "licence": "MIT"})
+    with pytest.raises(InputError, match="set `field: test`"):
+        read("t.json", text)
+    assert read("t.json", text, field="train") == TASKS[1:]
+    with pytest.raises(InputError, match="no list of objects under `dev`"):
+        read("t.json", text, field="dev")
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"question": "Sort these", "data": [3, 1]},
+        {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "add"}]},
+    ],
+)
+def test_a_file_may_be_one_task(read, task):
+    assert read("t.json", json.dumps(task)) == [task]
+
+
+def test_a_series_of_objects_is_not_unwrapped(read):
+    tasks = [{"data": [{"a": 1}]}, {"data": [{"a": 2}]}]
+    assert read("t.json", "\n".join(map(json.dumps, tasks))) == tasks
+
+
+@pytest.mark.parametrize("text", ["→", "½²×é", "Ã©", "\x1b[31m😀", "┌─┬─┐"])  # noqa: RUF001
+def test_valid_utf8_is_never_read_as_anything_else(read, text):
+    assert read("t.csv", f"q,a\n{text},1\n") == [{"q": text, "a": "1"}]
+
+
+def test_a_file_too_large_to_recognize_is_utf8_unless_named(read, monkeypatch):
+    monkeypatch.setattr(files, "_RECOGNIZED_BYTES", 20)
+    assert read("t.jsonl", LINES.encode("utf-8-sig")) == TASKS
+    assert read("t.json", LINES.encode("cp1252"), encoding="cp1252") == TASKS
+    with pytest.raises(InputError, match=r"not UTF-8 text.*encoding: "):
+        read("t.json", LINES.encode("cp1252"))
+
+
+@pytest.mark.parametrize(("name", "start"), [("t.jsonl", '{"a": 1}\n{"a": "'), ("t.csv", "a\n")])
+def test_a_task_past_the_limit_is_refused_before_its_end(read, monkeypatch, name, start):
+    monkeypatch.setattr(rows, "MAX_TASK_BYTES", 100)
+    # The last byte is not UTF-8, so to reach it would be another error.
+    with pytest.raises(InputError, match="line 2: the task is larger than the limit"):
+        read(name, start.encode() + b"x" * 2_000_000 + b"\xff", encoding="utf-8")
+
+
+def test_a_json_file_past_its_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(json_reader, "MAX_JSON_FILE_BYTES", 100)
+    with pytest.raises(InputError, match="Save it as JSON Lines"):
+        read("t.json.gz", gzip.compress(TEXTS["t.json"].encode()))
 
 
 def test_a_tsv_that_quotes_nothing_keeps_its_quotes(read):
@@ -121,7 +215,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, del
     csv.writer(text, delimiter=delimiter).writerows([["Question", "Answer"], *rows])
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(text.getvalue().encode())
-    assert [list(json.loads(t).values()) for t in open_tasks(TaskSource(file=path))] == rows
+    tasks = open_tasks(TaskSource(file=path, quoted=True))
+    assert [list(json.loads(t).values()) for t in tasks] == rows
 
 
 BROKEN = [
@@ -135,9 +230,13 @@ BROKEN = [
     ("t.jsonl", '{"a":' + "[" * 101 + "]" * 101 + "}", "line 1: .*nested"),
     ("t.jsonl", '{"a":' + "[" * 100_000, "line 1: .*nested"),
     ("t.json", '[\n{"a": 1},\n"b"]', "line 3: expected an object with named values, found text"),
-    ("t.json", '[\n{"a": 1}\n{"a": 2}]', "line 3: expecting ',' or ']'"),
-    ("t.json", '[\n{"a": 1},\n', "line 3: the text ends before the JSON does"),
-    ("t.json", '{"data": [{"a": 1}],\n"more": 2}', "line 1: expecting nothing beside the list"),
+    ("t.json", '[\n{"a": 1}\n{"a": 2}]', "line 3: expecting ',' or a final ']'"),
+    ("t.json", '[\n{"a": 1},\n', "line 2: the text ends before the JSON does"),
+    ("t.json", '{"data": [{"a": 1}],\n"more": 2}', "set `field: data`"),
+    ("t.json", '{"q": ["x", "y"], "a": [1, 2]}', "write them as a list of objects"),
+    ("t.json", pandas.DataFrame(TASKS).to_json(orient="index"), "is a single object"),
+    ("t.json", pandas.DataFrame(TASKS).to_json(orient="split"), "as a list of objects"),
+    ("t.json", '[{"a":' + "[" * 600 + "]" * 600 + "}]", "line 1: .*depth"),
     (
         "t.csv",
         'a,b\n"x\ny",1\nAdd 1,000,2\n',
@@ -147,13 +246,15 @@ BROKEN = [
     ("t.csv", "question\nHello, world\nHi, there\n", "line 2: the row has 2 cells"),
     ("t.csv", "a,b\n1,2\nTotal\n", "line 3: the row has 1 cell,"),
     ("t.csv", 'a,b\n1,"2\n3,4\n', "line 2: a cell begins with a double quote"),
+    ("t.csv", "q,a,n\nx,y,2\nTotal,,2\n", "line 3: this looks like a row of totals or units"),
+    ("t.csv", "q,mass\n,(kg)\nx,2\n", "line 2: this looks like a row of totals or units"),
+    ("t.json", '[{"a": 1}]\n[{"a": 2}]', "line 1: expecting ',' or a final"),
+    ("t.csv", "Word,French\ncat,chat,m\ndog,chien,m\n", "line 2: the row has 3 cells"),
     ("t.csv", "a,a\n1,2\n", "line 1: 2 columns are named `a`"),
     ("t.csv", "a,,c\n1,2,3\n", "line 2: a cell's column has no name"),
     ("t.csv", "What is 2+2?,4\nName a colour,red\n", "line 1: expected the names of the columns"),
-    ("t.csv", "a,b\né,1\n".encode() + b"\xe9,2\n", "line 3: this line is not UTF-8, though others"),
-    ("t.csv", "a,b\nСколько будет два,4\n".encode("cp1251"), "line 2: .*encoding: cp1251"),  # noqa: RUF001
-    ("t.csv", "a,b\nIle jabłek mają dzieci,4\n".encode("cp1250"), "line 2: .*can only be guessed"),
-    ("t.csv", "a,b\n1,2\n".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
+    ("t.csv", "a,b\nСколько будет два,4\n".encode("cp1251"), "name its encoding"),  # noqa: RUF001
+    ("t.csv", "a,b\n1,2\n".encode("utf-16")[:-1], "neither Unicode nor"),
     ("t.csv", "a,b\n", "holds no task"),
     ("t.jsonl", "", "holds no task"),
     ("t.xlsx", b"PK\x03\x04", "Save its table as CSV"),

@@ -1,9 +1,14 @@
 """A run file is read as it was meant, or refused with line, key and cause."""
 
 import pytest
+import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from tunix_common.config import load_run_file
+from tunix_common.config.syntax import Document
 from tunix_common.errors import InputError
+from tunix_console.deploy.yaml_text import to_yaml
 
 RUN = """\
 model: org/model
@@ -43,7 +48,6 @@ SAVED = {
     "UTF-16": RUN.replace("\n", "\r\n").encode("utf-16"),
     "Windows-1252": RUN.replace("\n", "\r\n").encode("cp1252"),
     "backslashes": RUN.replace("data/", "data\\"),
-    "no-break spaces": RUN.replace(" ", "\xa0"),
     "tabs that indent nothing": RUN.replace("steps: 10", "steps:\t10\t# ten\n\t"),
     "a quoted number": RUN.replace("2e-5", "'2e-5'"),
     "a leading zero": RUN.replace("10", "010"),
@@ -72,7 +76,51 @@ def test_a_value_is_what_it_looks_like(load, text, value):
         assert repr(config.environments[0].args["value"]) == repr(value)
 
 
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ("|\n        \tgo:\tx\t# y\t\n        \xa0z", "\tgo:\tx\t# y\t\n\xa0z\n"),
+        ("Item\xa0#3 costs", "Item\xa0#3 costs"),
+        ("'a\t# b\xa0'", "a\t# b\xa0"),
+    ],
+)
+def test_tabs_and_no_break_spaces_in_text_are_kept(load, written, text):
+    assert load(RUN.replace("value: 1", f"value: {written}")).environments[0].args["value"] == text
+
+
+@given(
+    st.text("0123456789eE_.+-xo:", max_size=7) | st.sampled_from(["no", "~", "<<", "“a”", "a\xa0"])
+)
+@example("4721e85")
+def test_text_that_is_written_is_read_back(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "written.yaml"
+    keys = {"args": {"value": text, text + "0": 1e-5, 1: None}}
+    path.write_text(to_yaml(keys))
+    assert Document(path).value == yaml.safe_load(path.read_text()) == keys
+
+
+ALIASES = ", ".join(f"&n{n + 1} [{f'*n{n}, ' * 9}]" for n in range(9))
+PAST_A_LIMIT = {
+    "aliases": (f"[&n0 x, {ALIASES}]", "line 8: with its aliases written out"),
+    "aliases of text": (f"[&a {'x' * 9000}, {'*a, ' * 200}]", "with its aliases written out"),
+    "nesting": ("[" * 101 + "]" * 101, "line 8: this is nested more than 100 levels"),
+    "deeper than Python goes": ("[" * 600 + "]" * 600, "line 8: this is nested more than 100"),
+    "size": ("x" * 2**20, "larger than the limit of 1 MiB"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_a_run_file_past_a_limit_is_refused(load, limit):
+    value, message = PAST_A_LIMIT[limit]
+    with pytest.raises(InputError, match=message):
+        load(RUN.replace("value: 1", f"value: {value}"))
+
+
 BROKEN = [
+    ("  steps", "\xa0\xa0steps", "line 11: YAML takes a no-break space for a letter"),
+    ("value: 1", "value:\xa01", "line 8: YAML takes a no-break space"),
+    ("run_dir: ", "run_dir:\xa0", "line 2: YAML takes a no-break space"),
+    ("value: 1", "value: {{name}}", "line 8: a key must be text"),
     ("steps:", "step:", "line 11: train.step: unknown key. Did you mean `steps`"),
     ("model:", "Model:", "line 1: Model: unknown key. Did you mean `model`"),
     ("steps: 10", "steps: 10\n  group_size: 4", "line 12: .*Did you mean `rollout.group_size`"),
@@ -160,6 +208,7 @@ def test_an_override_leaves_the_other_uses_of_an_alias_alone(load):
         ("train.steps=many", "with train.steps=many: train.steps: .*valid integer"),
         ("train.steps.x=1", "`10` is a value, and has no key `x`"),
         ("environments.other.weight=2", "the list has no item `other`"),
+        pytest.param("rollout.template_args" + ".a" * 600 + "=1", "nested", id="a deep key"),
         ("train.buckets=[1,", "is not a YAML value"),
         ("rollout.template_args.enable_thinking=off", "could be text or a switch"),
     ],

@@ -95,6 +95,13 @@ def test_an_outside_engine_gets_all_of_its_pods_devices(rendered, override, devi
     assert keys["sampler"].get("tensor_parallel") == devices
 
 
+def test_the_pods_read_the_values_that_the_user_wrote(rendered, tmp_path):
+    found = rendered(GKE, "rollout.template_args={commit: '4721e85', ids: {1: '1_000'}}")
+    (tmp_path / "run.yaml").write_text(only(found, "ConfigMap")["data"]["run.yaml"])
+    written = load_run_file(tmp_path / "run.yaml").rollout.template_args
+    assert written == {"commit": "4721e85", "ids": {1: "1_000"}}
+
+
 def test_compilations_outlive_a_trainers_pod_and_vllms_updates_stay_in_memory(rendered):
     found = rendered(GKE)
     (trainer,) = pod_spec(only(found, "Job"))["containers"]

@@ -6,13 +6,14 @@ only plain decimal numbers, `true`, `false` and `null` are not text.
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from tunix_common.errors import InputError
+from tunix_common.rpc.limits import MAX_NESTING, MAX_RUN_FILE_BYTES, MAX_RUN_FILE_VALUES
 from tunix_common.text_encoding import CURLY_QUOTES, find_encoding
 
 _WHOLE = r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)"
@@ -24,6 +25,8 @@ _TYPES = {
     "merge": r"<<",
 }
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_NO_BREAK_SPACE = "YAML takes a no-break space for a letter. Type a plain one, or use quotes"
+_TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep"
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,20 +37,35 @@ class _Loader(yaml.SafeLoader):
         ]
     }
 
+    def scan_to_next_token(self) -> None:
+        """Also skips the tabs that YAML allows, which are those that indent nothing."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            line = self.buffer[self.pointer - self.column :].partition("\n")[0]
+            if not self.flow_level and re.match(r" *\t\s*[^\s#\0]", line):
+                return
+            self.forward()
+            super().scan_to_next_token()
+
 
 class Document:
     """A YAML file's value, and the line on which each key stands."""
 
     def __init__(self, path: Path) -> None:
         try:
-            raw = io.BytesIO(path.read_bytes())
+            with path.open("rb") as file:
+                data = file.read(MAX_RUN_FILE_BYTES + 1)
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-        text = _with_plain_spaces(io.TextIOWrapper(raw, find_encoding(raw, path)).read())
+        if len(data) > MAX_RUN_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_RUN_FILE_BYTES >> 20} MiB.")
+        if (encoding := find_encoding(data)) is None:
+            raise InputError(f"{path} is neither Unicode nor Windows-1252. Save it as UTF-8.")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
         try:
             self._root, self.value = _parse(text)
         except yaml.MarkedYAMLError as error:
-            raise InputError(f"{path}, {_explain(error)}") from error
+            raise InputError(f"{path}, {_explain(error, text)}") from error
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise InputError(
@@ -79,49 +97,62 @@ def parse_value(text: str) -> Any:
     return _parse(text)[1] if plain else text
 
 
-def _with_plain_spaces(text: str) -> str:
-    """Replaces harmless no-break spaces and tabs, as left by copying from a web page."""
-    text = re.sub(r"(?m)^[ \xa0]+(-[ \xa0]+)?", lambda gap: " ".join(gap[0].split("\xa0")), text)
-    text = re.sub(r"(?m)^([ -]*\w+:)[\t\xa0][ \t\xa0]*", r"\1 ", text)
-    return re.sub(r"(?m)[\t\xa0][ \t\xa0]*(?=$|#)", " ", text.rstrip("\x1a"))
-
-
 def _parse(text: str) -> tuple[yaml.Node | None, Any]:
     loader = _Loader(text)
-    root = loader.get_single_node()
+    try:
+        root = loader.get_single_node()
+    except RecursionError:
+        raise _fault(loader.get_mark(), _TOO_DEEP) from None
     if root is None:
         return None, None
-    _check(root, typed=True, above=())
+    size = 0
+    for count, (node, typed) in enumerate(_walk(root, typed=True, above=())):
+        size += len(node.value)
+        if count > MAX_RUN_FILE_VALUES or size > MAX_RUN_FILE_BYTES:
+            raise _fault(node.start_mark, "with its aliases written out, the file is too large")
+        if isinstance(node, yaml.ScalarNode) and node.style is None:
+            _check_unquoted(node, typed)
     try:
         return root, loader.construct_document(root)
-    except (ValueError, KeyError) as error:
-        raise _fault(root, f"a value does not fit its !!tag: {error}") from error
+    except (ValueError, KeyError, AttributeError) as error:
+        raise _fault(root.start_mark, f"a value does not fit its !!tag: {error}") from error
 
 
-def _check(node: yaml.Node, typed: bool, above: tuple[yaml.Node, ...]) -> None:
-    """Refuses ambiguous YAML: repeated keys, cycles, curly quotes and bare `yes` or `no`.
+def _walk(
+    node: yaml.Node, typed: bool, above: tuple[yaml.Node, ...]
+) -> Iterator[tuple[yaml.Node, bool]]:
+    """Yields each node, once for each alias of it, and whether a schema fixes its type.
 
-    The last is refused only under `args`, where no schema says whether text or a boolean is meant.
-    `typed` is false there.
+    None does under `args`. Refuses cycles, deep nesting and repeated keys.
     """
     if node in above:
-        raise _fault(node, "this value contains itself")
+        raise _fault(node.start_mark, "this value contains itself")
+    if len(above) > MAX_NESTING:
+        raise _fault(node.start_mark, _TOO_DEEP)
+    yield node, typed
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
-            name = str(key.value)
-            if name in seen:
-                raise _fault(key, f"the key `{name}` appears twice")
-            seen.add(name)
-            _check(value, typed and not name.endswith("args"), (*above, node))
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault(key.start_mark, "a key must be text. Quote what begins with {")
+            if key.value in seen:
+                raise _fault(key.start_mark, f"the key `{key.value}` appears twice")
+            seen.add(key.value)
+            yield key, True
+            yield from _walk(value, typed and not key.value.endswith("args"), (*above, node))
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check(item, typed, (*above, node))
-    elif isinstance(node, yaml.ScalarNode) and node.style is None:
-        if node.value.startswith(CURLY_QUOTES):
-            raise _fault(node, f"{node.value} has curly quotes. Type straight ones")
-        if not typed and (problem := explain_switch(node.value)):
-            raise _fault(node, problem)
+            yield from _walk(item, typed, (*above, node))
+
+
+def _check_unquoted(node: yaml.ScalarNode, typed: bool) -> None:
+    """Refuses valid YAML that is unlikely to mean what it seems to."""
+    if node.value.startswith(CURLY_QUOTES):
+        raise _fault(node.start_mark, f"{node.value} has curly quotes. Type straight ones")
+    if re.search(r"^(-|\w+:)?\xa0|\xa0$", node.value):
+        raise _fault(node.start_mark, _NO_BREAK_SPACE)
+    if not typed and (problem := explain_switch(node.value)):
+        raise _fault(node.start_mark, problem)
 
 
 def explain_switch(text: str) -> str | None:
@@ -135,14 +166,18 @@ def explain_switch(text: str) -> str | None:
     return None
 
 
-def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+def _fault(mark: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
     problem, context = error.problem or "", error.context or ""
-    if "'\\t'" in problem:
+    lines = dict(enumerate(text.split("\n")))
+    spaced = [n for n in (number - 1, number) if re.match(r"[ -]*(\w+:)?\xa0", lines.get(n, ""))]
+    if spaced:
+        number, problem = spaced[0], _NO_BREAK_SPACE
+    elif "'\\t'" in problem or ("block" in context and "\t" in lines.get(number, "")):
         problem = "YAML does not allow a tab here. Use spaces"
     elif "mapping values are not allowed" in problem:
         problem = (

@@ -1,6 +1,7 @@
 """An environment's `tasks` and `eval_tasks`: where they come from."""
 
 import codecs
+import io
 import re
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from tunix_common.config.base import LocalPath, Reference, Section
 
 _OPTIONS = {
-    "file": ("encoding", "delimiter", "header_line"),
+    "file": ("encoding", "delimiter", "header_line", "quoted", "field"),
     "dataset": ("subset", "split", "revision"),
     "generator": ("args",),
 }
@@ -42,6 +43,10 @@ class TaskSource(Section):
     """The character between a table's cells. A comma, semicolon, tab or bar is found without it."""
     header_line: PositiveInt | None = None
     """The line that names a table's columns. By default, the first one below any title."""
+    quoted: bool | None = None
+    """Whether double quotes enclose a table's cells. With `false` they are text."""
+    field: str | None = None
+    """The key under which a JSON file lists the tasks, if the file is one object."""
     subset: str | None = None
     """The dataset's subset, if it has several."""
     split: str | None = None
@@ -65,7 +70,9 @@ class TaskSource(Section):
     @classmethod
     def _known_encoding(cls, encoding: str | None) -> str | None:
         try:
-            return encoding and codecs.lookup(encoding).name
+            return (
+                encoding and io.TextIOWrapper(io.BytesIO(), codecs.lookup(encoding).name).encoding
+            )
         except LookupError:
             raise ValueError(f"expected a name such as `cp1250`, found `{encoding}`") from None
 

@@ -7,8 +7,13 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_EPISODE_BYTES = MAX_MESSAGE_BYTES - 2**20
 """An episode's limit, which leaves room for the rest of the message that carries it."""
 MAX_TASK_BYTES = 64 * 2**20
+MAX_JSON_FILE_BYTES = 512 * 2**20
+"""A `.json` file of tasks is held whole. Other formats are streamed, and have no limit."""
+MAX_RUN_FILE_BYTES = 2**20
+MAX_RUN_FILE_VALUES = 100_000
+"""Keys and values, with each alias counted in full."""
 MAX_NESTING = 100
-"""Levels of JSON lists and objects. Python's recursive tools overflow at a few hundred."""
+"""Levels of JSON or YAML lists and objects. Python's recursive tools overflow at a few hundred."""
 MAX_OPEN_CALLS = 100_000
 """At one server, not counting health checks."""
 

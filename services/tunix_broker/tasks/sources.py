@@ -42,10 +42,9 @@ class Tasks(Sequence[str]):
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
         digest = xxhash.xxh3_64()
-        while batch := list(itertools.islice(texts, 256)):
-            self._offsets.extend(itertools.accumulate(map(len, batch), initial=self._offsets.pop()))
-            self._file.write(chunk := b"".join(batch))
-            digest.update(chunk)
+        for text in texts:
+            self._offsets.append(self._offsets[-1] + self._file.write(text))
+            digest.update(text)
         self.digest = digest.hexdigest()
         """Equal for equal tasks in equal order, whatever their format."""
 
@@ -75,6 +74,8 @@ def open_tasks(source: TaskSource, seed: int = 0) -> Tasks:
             f"{source} cannot be copied to a temporary file: {error.strerror}. "
             "Set TMPDIR to a folder with room."
         ) from error
+    except MemoryError:
+        raise InputError(f"{source} has a task that is too large for the memory.") from None
     if not tasks:
         raise InputError(f"{source} holds no task.")
     return tasks

@@ -11,12 +11,11 @@ def manifests(run_file: RunFile, overrides: Overrides = None) -> None:
 
     Pods on TPUs request the host memory that `tunixctl plan` models, unless the run file gives it.
     """
-    import yaml
-
     from tunix_common.config.load import read_run_file
     from tunix_console.deploy.layout import plan_layout
     from tunix_console.deploy.memory import modelled_memory
     from tunix_console.deploy.render import render
+    from tunix_console.deploy.yaml_text import to_yaml
 
     keys, config = read_run_file(run_file, overrides or [])
     layout = plan_layout(config)
@@ -30,4 +29,4 @@ def manifests(run_file: RunFile, overrides: Overrides = None) -> None:
             f"deploy.trainer.memory and deploy.sampler.memory.\n  {error}",
             file=sys.stderr,
         )
-    yaml.safe_dump_all(render(keys, config, memory), sys.stdout, sort_keys=False)
+    print(to_yaml(*render(keys, config, memory)), end="")

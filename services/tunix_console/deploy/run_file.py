@@ -1,16 +1,14 @@
 """The run file as the pods get it: the user's own keys, with the cluster's addresses and folders."""
 
-import json
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from tunix_common.config import RunConfig
 from tunix_common.config.base import OverrideText
 from tunix_common.errors import InputError
 from tunix_console.deploy import objects
 from tunix_console.deploy.layout import ClusterLayout
+from tunix_console.deploy.yaml_text import to_yaml
 
 PORT = 7400
 
@@ -38,7 +36,7 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     # Without the `deploy` section, a change to it alone does not restart the services.
     deployed.pop("deploy", None)
     _check_paths(deployed)
-    return yaml.safe_dump(json.loads(json.dumps(deployed)), sort_keys=False)
+    return to_yaml(deployed)
 
 
 def _check_paths(value: Any, key: str = "") -> None:

@@ -1,235 +1,176 @@
 """Reads CSV and TSV. Every cell is text, exactly as it was written.
 
-A row is never dropped or repaired on a guess. Only blank rows, a title above the header and
-repeats of the header are passed over, and the title is reported.
+Only blank rows, repeats of the header and a title are passed over. A title is narrower than the
+table or stands apart from it. A file that can be read in two ways is refused.
 """
 
 import contextlib
 import csv
+import functools
+import io
 import itertools
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TextIO
+from collections.abc import Callable
+from typing import NamedTuple, TextIO
 
-from tunix_broker.tasks.readers.rows import Reading, Rows
+from tunix_broker.tasks.readers.rows import TOO_LARGE, Reading, Rows
+from tunix_common.errors import InputError
+from tunix_common.rpc.limits import MAX_TASK_BYTES
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES = 500
-_MAX_TITLE_LINES = 20
-_NAME = re.compile(r"(?=.*[^\W\d])(?!```)[^;\t|]{0,59}[^;\t|?.!:]|\w+[?.]|#|\d{4}", re.DOTALL)
+_SAMPLE_CHARACTERS, _SAMPLE_ROWS, _MAX_TITLE_ROWS = 1 << 20, 500, 20
+_NAME = re.compile(r"(?=.*[^\W\d])(?!```|# \w)[^;\t|]{0,59}[^;\t|?.!]|\w+[?.]|#|\d{4}", re.DOTALL)
+_TOTALS_OR_UNITS = re.compile(r"(?i)(grand )?total:?\t[\W\d]+|(\t(-|[(\[][^\t]{1,12}[)\]])?)+")
+_OPEN_QUOTE = (
+    "a cell begins with a double quote that is not closed. Mend it, or set `quoted: false`."
+)
 
-Record = tuple[int, list[str]]
-"""The line on which a row begins, and its cells."""
 
-
-@dataclass(frozen=True)
-class _Layout:
-    """How a table is written: its delimiter, where its header is, and whether cells are quoted."""
-
-    delimiter: str
-    header_line: int
-    header: list[str]
-    fit: float = 0
-    """The share of the first rows that are as wide as the header."""
-    quoted: bool = True
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    apart: bool  # Whether a blank row is above it.
 
 
 def read_table(file: TextIO, reading: Reading) -> Rows:
-    csv.field_size_limit(2**31 - 1)
-    layout = _find_layout(list(itertools.islice(file, _SAMPLE_LINES)), reading)
-    if layout is None:
-        return
-    if layout.delimiter == "\t" and not _quotes_are_balanced(file, layout):
-        # Spreadsheets quote cells. Programs that join them with tabs leave quotes as they are.
-        layout = replace(layout, quoted=False)
-        reading.notes.append("quotes taken as text")
-    records = _records(file, layout, reading)
-    _, header = next(records)
-    names = _column_names(header, layout.header_line, reading)
-    width = len(names)
-    for line, cells in records:
-        if not "".join(cells).strip(" \t\xa0\x1a") or _repeats(cells, header):
-            continue
-        if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
-            raise reading.error(line, _explain_width(len(cells), names, layout))
-        task = dict(zip(names, cells, strict=False))
-        if "" in task:
-            # Pandas and R write their row numbers in a first column that has no name.
-            if any(cells[n].strip() for n in range(1, width) if not names[n]):
-                raise reading.error(line, "a cell's column has no name. Name it in the header.")
-            del task[""]
-        yield line, task
+    csv.field_size_limit(MAX_TASK_BYTES)
+    if layout := _find_layout(file, reading):
+        delimiter, header = layout
+        if header.line > 1:
+            reading.notes.append(f"header on line {header.line}")
+        read = functools.partial(_tasks, file, reading, delimiter, header)
+        if reading.source.quoted is None and delimiter == "\t":
+            yield from read(_is_quoted(read, reading, _width(header.cells)))
+        else:
+            yield from read(reading.source.quoted is not False)
 
 
-def _repeats(cells: list[str], header: list[str]) -> bool:
-    return cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]
-
-
-def _explain_width(count: int, names: list[str], layout: _Layout) -> str:
-    cure = (
-        f"Put a cell that holds {layout.delimiter!r} in double quotes, or set `header_line`"
-        if count > len(names)
-        else "Add the missing cells, or remove the row"
-    )
-    cells = "1 cell" if count == 1 else f"{count} cells"
-    return (
-        f"the row has {cells}, but the header on line "
-        f"{layout.header_line} has {len(names)} ({', '.join(names)}). {cure}."
-    )
-
-
-def _column_names(header: list[str], line: int, reading: Reading) -> list[str]:
-    names = [name.strip() for name in header[: _width(header)]]
-    for name, count in Counter(filter(None, names)).items():
-        if count > 1:
-            raise reading.error(line, f"{count} columns are named `{name}`. Rename one.")
-    if line > 1:
-        reading.notes.append(f"header on line {line}")
-    return names
-
-
-def _reader(file: TextIO, layout: _Layout) -> Any:
-    """A reader whose first row is the header."""
-    file.seek(0)
-    return csv.reader(
-        itertools.islice(file, layout.header_line - 1, None),
-        delimiter=layout.delimiter,
-        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
-        skipinitialspace=_is_spaced(layout.header),
+def _tasks(file: TextIO, reading: Reading, delimiter: str, header: _Row, quoted: bool) -> Rows:
+    reader = csv.reader(
+        itertools.islice(reading.lines(file), header.line - 1, None),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=bool(header.cells[1:]) and all(c[:1] == " " for c in header.cells[1:]),
         strict=True,
     )
-
-
-def _quotes_are_balanced(file: TextIO, layout: _Layout) -> bool:
+    line = header.line
     try:
-        for _ in _reader(file, layout):
-            pass
-    except csv.Error:
-        return False
-    return True
-
-
-def _records(file: TextIO, layout: _Layout, reading: Reading) -> Iterator[Record]:
-    reader = _reader(file, layout)
-    line = layout.header_line
-    try:
+        first = next(reader)
+        names = [name.strip() for name in first[: _width(first)]]
+        for name, count in Counter(filter(None, names)).items():
+            if count > 1:
+                raise reading.error(line, f"{count} columns are named `{name}`. Rename one.")
+        line = header.line + reader.line_num
         for cells in reader:
-            yield line, cells
-            line = layout.header_line + reader.line_num
+            is_blank = not "".join(cells).strip(" \t\xa0\x1a")
+            if not is_blank and [cells[0].lstrip("\ufeff"), *cells[1:]] != first:
+                if problem := _find_problem(cells, names, header.line, reading):
+                    raise reading.error(line, f"{problem}, or set `header_line`.")
+                # Pandas and R write their row numbers in a first column that has no name.
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            line = header.line + reader.line_num
     except csv.Error as error:
-        raise reading.error(
-            line,
-            "a cell begins with a double quote, but does not end with one. Close it, and write a "
-            'quote inside it as "".',
-        ) from error
+        raise reading.error(line, TOO_LARGE if "limit" in str(error) else _OPEN_QUOTE) from error
 
 
-def _find_layout(lines: list[str], reading: Reading) -> _Layout | None:
-    """Infers the delimiter and the header from the first lines. Returns None for an empty table."""
-    source = reading.source
-    delimiters = source.delimiter or _DELIMITERS
-    if lines and (told := re.fullmatch(r'"?sep=([^"])"?\W*', lines[0], re.IGNORECASE)):
-        delimiters, lines = source.delimiter or told[1], ["\n", *lines[1:]]
-    if source.header_line:
-        lines = ["\n"] * (source.header_line - 1) + lines[source.header_line - 1 :]
-    tables = {delimiter: _sample(lines, delimiter) for delimiter in delimiters}
-    if not all(tables.values()):
-        return None
-
-    layouts = []
-    for delimiter, records in tables.items():
-        place = 0 if source.header_line else _find_header(records)
-        if place is not None and _width(header := records[place][1]) > 1:
-            fits = [len(cells) >= _width(header) >= _width(cells) for _, cells in records[place:]]
-            fit = sum(fits[1:]) / len(fits[1:]) if fits[1:] else 0
-            layouts.append(_Layout(delimiter, records[place][0], header, fit))
-    if not layouts:
-        usual = "\t" if ".tsv" in str(source).lower() and "\t" in tables else delimiters[0]
-        return _one_column(tables, usual, reading)
-
-    def rank(layout: _Layout) -> tuple[float, int, bool, int]:
-        # A tab is rarely part of a name, whereas a comma may be.
-        return layout.fit, -layout.header_line, layout.delimiter == "\t", len(layout.header)
-
-    return max(layouts, key=rank)
-
-
-def _sample(lines: Iterable[str], delimiter: str) -> list[Record]:
-    """The rows that are not blank."""
-    reader = csv.reader(lines, delimiter=delimiter)
-    records, line = [], 1
-    with contextlib.suppress(csv.Error):
-        for cells in reader:
-            if "".join("".join(cells).split()).strip(_DELIMITERS):
-                records.append((line, cells))
-            line = reader.line_num + 1
-    return records
-
-
-def _find_header(records: list[Record]) -> int | None:
-    """The index of the record that looks like a header of several columns, if there is one."""
-    widths = Counter(width for _, cells in records if (width := _width(cells)) > 1)
-    usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    # A row that does not look like the header may be a title, or the header of a damaged table.
-    # Rows below it count as candidates only after a blank line, which marks it as a title.
-    doubtful = False
-    for place, (line, cells) in enumerate(records[:_MAX_TITLE_LINES]):
-        line_above, above = records[place - 1] if place else (0, [""])
-        if line > line_above + 1:
-            doubtful = doubtful and _is_lower_case(records[0][1])
-        elif place and len(above) == 1 and _is_lower_case(above):
-            return None  # That is the header of a single column.
-        if _width(cells) > 1 and not doubtful and not _is_title(records, place):
-            if _width(cells) >= usual and _are_names(cells):
-                return place
-            doubtful = not _is_remark(cells)
-    first = next((place for place, (_, cells) in enumerate(records) if _width(cells) > 1), 0)
-    return first if _are_names(records[first][1]) else None
-
-
-def _is_title(records: list[Record], place: int) -> bool:
-    """Whether a row of several cells is a phrase, such as `Tasks, March`, above the header."""
-    (line, cells), *below = records[place : place + 3]
-    if len(below) < 2 or _is_lower_case(cells) or not _are_names(below[0][1]):
-        return False
-    if _is_spaced(cells) and not any(_is_spaced(row) for _, row in below):
-        return below[0][0] > line + 1 or _is_lower_case(below[0][1])
-    return below[0][0] > line + 1 and _stands_out(below)
-
-
-def _stands_out(records: list[Record]) -> bool:
-    """Whether the first row is lower-case names, and the next is not."""
-    return [_is_lower_case(cells) for _, cells in records[:2]] == [True, False]
-
-
-def _is_spaced(cells: list[str]) -> bool:
-    """Whether a space follows each delimiter, as in a sentence or a table that was typed."""
-    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-
-
-def _one_column(tables: dict[str, list[Record]], delimiter: str, reading: Reading) -> _Layout:
-    """The layout of a table in which no delimiter gives a header of several columns."""
-    records = tables[delimiter]
-    line, cells = records[0]
-    told = reading.source.header_line
-    # A title stands apart from the header, or is a phrase above a single word.
-    if not told and not _is_lower_case(cells):
-        for place, (number, below) in enumerate(records[1:3], 1):
-            apart = number > records[place - 1][0] + 1
-            if _stands_out(records[place : place + 2]) and (
-                apart or (place == 1 and " " in cells[0])
-            ):
-                line, cells = number, below
-                break
-    if not told and not (_width(cells) == 1 and _are_names(cells)):
-        raise reading.error(
-            line,
-            f"expected the names of the columns, found `{delimiter.join(cells)[:60]}`. Add them, "
-            "or say where they are, as in `tasks: {file: ..., header_line: 1}`.",
+def _find_problem(cells: list[str], names: list[str], header: int, reading: Reading) -> str | None:
+    if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+        return (
+            f"the row has {len(cells)} cell{'s' if cells[1:] else ''}, but the header on line {header} "
+            f"has {len(names)} ({', '.join(names)}). Mend it, quoting any cell that holds the delimiter"
         )
-    return _Layout(delimiter, line, cells)
+    if "" in names[1:] and any(cells[n].strip() for n in range(1, len(names)) if not names[n]):
+        return "a cell's column has no name. Name it"
+    if not reading.source.header_line and _TOTALS_OR_UNITS.fullmatch("\t".join(cells)):
+        return "this looks like a row of totals or units. Remove it"
+    return None
+
+
+def _is_quoted(read: Callable[[bool], Rows], reading: Reading, width: int) -> bool:
+    """Spreadsheets quote a TSV's cells. Programs that join them with tabs leave quotes as text."""
+    counts = {}
+    for quoted in (True, False):
+        with contextlib.suppress(InputError):
+            counts[quoted] = sum(1 for _ in read(quoted))
+    if width > 1 and len(set(counts.values())) > 1:
+        raise InputError(
+            f"{reading.source} has {counts[False]} rows if its double quotes are text, and "
+            f"{counts[True]} if they enclose cells. Set `quoted: false` or `quoted: true`."
+        )
+    if list(counts) == [False]:
+        reading.notes.append("quotes taken as text")
+    return next(iter(counts), True)
+
+
+def _find_layout(file: TextIO, reading: Reading) -> tuple[str, _Row] | None:
+    """Finds the delimiter and the header in the first rows. Returns None for an empty table."""
+    source = reading.source
+    delimiters, skipped = source.delimiter or _DELIMITERS, (source.header_line or 1) - 1
+    if told := re.fullmatch(r'"?sep=([^"])"?\W*', next(reading.lines(file), ""), re.IGNORECASE):
+        delimiters, skipped = source.delimiter or told[1], skipped or 1
+    lines = itertools.islice(reading.lines(file), skipped, None)
+    text = next(lines, "")[:_SAMPLE_CHARACTERS] + file.read(_SAMPLE_CHARACTERS)
+    candidates = []
+    for delimiter in delimiters:
+        if not (rows := _sample(text, delimiter, skipped)):
+            return None
+        header, is_sure = (rows[0], True) if source.header_line else _find_header(rows)
+        width, below = _width(header.cells), rows[rows.index(header) + 1 :]
+        fit = sum(len(row.cells) >= width >= _width(row.cells) for row in below) / (len(below) or 1)
+        # A tab is rarely part of a name, whereas a comma may be.
+        rank = (fit, -header.line, delimiter == "\t", width)
+        if width == 1 or not (source.header_line or _are_names(header)):
+            rank = (-1, 0, delimiter == ("\t" if ".tsv" in str(source).lower() else ","), 0)
+        candidates.append((rank, delimiter, header, is_sure))
+    _, delimiter, header, is_sure = max(candidates, key=lambda candidate: candidate[0])
+    if source.header_line or (is_sure and _are_names(header)):
+        return delimiter, header
+    raise reading.error(
+        header.line,
+        f"expected the names of the columns, but `{delimiter.join(header.cells)[:60]}` could be a "
+        "title or a task. Say where they are, as in `tasks: {file: ..., header_line: 1}`.",
+    )
+
+
+def _sample(text: str, delimiter: str, skipped: int) -> list[_Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    rows, line, apart = [], skipped + 1, False
+    for cells in itertools.islice(reader, _SAMPLE_ROWS):
+        blank = not "".join("".join(cells).split()).strip(_DELIMITERS)
+        if not blank:
+            rows.append(_Row(line, cells, apart))
+        line, apart = skipped + reader.line_num + 1, blank
+    return rows
+
+
+def _find_header(rows: list[_Row]) -> tuple[_Row, bool]:
+    """Returns the likeliest header, and whether it is the only row that could be."""
+    width = max(statistics.multimode(_width(row.cells) for row in rows))
+    first = next(place for place, row in enumerate(rows) if _width(row.cells) >= width)
+    header, *below = rows[first:]
+    if first > _MAX_TITLE_ROWS or (first and not _is_title(rows[first - 1], header)):
+        return _find_header(rows[:first])
+    if _are_keys(header) or not below or (below[1:] and all(row.apart for row in below)):
+        return header, True
+    # A title that is as wide as the table can only end at a blank row.
+    rival = next((row for row in below[:_MAX_TITLE_ROWS] if row.apart), below[0])
+    stands_out = len(below) > 1 and list(filter(_are_keys, below)) == [rival]
+    if not rival.apart:
+        return header, not (stands_out and any(" " in cell.strip() for cell in header.cells))
+    are_words = all(cell.strip().isidentifier() for cell in rival.cells if cell)
+    if (stands_out and rival is below[0]) or (are_words and not _are_names(header)):
+        return rival, True
+    return header, not (stands_out or (are_words and rival is below[0]))
+
+
+def _is_title(narrow: _Row, below: _Row) -> bool:
+    """Whether a narrow row is a title, and not the header of rows that hold stray delimiters."""
+    cells = narrow.cells[: _width(narrow.cells)]
+    is_tidy = len(cells) > 1 and all(cell[:1].isalpha() for cell in cells)
+    is_above_prose = not _are_keys(below) and any(cell[:1] == " " for cell in below.cells)
+    return below.apart or not (_are_keys(narrow) or is_tidy or is_above_prose)
 
 
 def _width(cells: list[str]) -> int:
@@ -237,16 +178,12 @@ def _width(cells: list[str]) -> int:
     return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
-def _are_names(cells: list[str]) -> bool:
-    names = [cell.strip() for cell in cells if cell.strip()]
-    return all(map(_NAME.fullmatch, names)) and not _is_remark(cells) and not names[0].isdigit()
+def _are_names(row: _Row) -> bool:
+    """Whether the cells could name columns: they are neither sentences nor numbers."""
+    names = [cell.strip() for cell in row.cells if cell.strip()]
+    return all(map(_NAME.fullmatch, names)) and not names[0].isdigit()
 
 
-def _is_lower_case(cells: list[str]) -> bool:
-    """Whether the cells are names as a programmer writes them, and so surely not a title."""
-    return all(re.fullmatch(r"[a-z_][a-z0-9_]*|", cell.strip()) for cell in cells)
-
-
-def _is_remark(cells: list[str]) -> bool:
-    """Whether the row is a comment (`# ...`) or a label (`Source: ...`)."""
-    return bool(re.match(r"#\s*\w|.*:(\s|$)", cells[0]))
+def _are_keys(row: _Row) -> bool:
+    """Whether the cells are names as a programmer writes them."""
+    return all(re.fullmatch(r"[a-z_][a-z0-9_]*|", cell.strip()) for cell in row.cells)

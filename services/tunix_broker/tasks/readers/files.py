@@ -25,6 +25,9 @@ _NOT_TASKS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save its table as CSV UTF-8",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
+_RECOGNIZED_BYTES = 64 << 20
+"""Recognizing an encoding takes the whole file in memory, so a larger one is UTF-8 unless named."""
+_NAME_IT = "Save it as UTF-8, or name its encoding, as in `tasks: {file: ..., encoding: cp1250}`."
 
 
 def read_file(path: Path, reading: Reading) -> Rows:
@@ -36,6 +39,9 @@ def read_file(path: Path, reading: Reading) -> Rows:
         raise InputError(
             f"{path} does not exist. Paths in a run file are relative to that file."
         ) from None
+    except UnicodeError as error:
+        encoding = (reading.source.encoding or "UTF-8").upper()
+        raise InputError(f"{path} is not {encoding} text. {_NAME_IT}") from error
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {cause}.") from error
@@ -55,9 +61,18 @@ def _read(file: BinaryIO, suffix: str, reading: Reading) -> Rows:
             f"{source}: a task file's name ends in .jsonl, .json, .csv, .tsv or .parquet. "
             "For a generator, write file.py:name."
         )
-    cure = ", or name it, as in `tasks: {{file: ..., encoding: {}}}`"
-    encoding = find_encoding(file, source, source.encoding, cure)
-    if encoding == WESTERN and source.encoding != WESTERN:
-        reading.notes.append("read as Windows-1252")
     reading.unit = "line"
-    return _TEXT_READERS[suffix](io.TextIOWrapper(file, encoding), reading)
+    return _TEXT_READERS[suffix](io.TextIOWrapper(file, _encoding(file, reading)), reading)
+
+
+def _encoding(file: BinaryIO, reading: Reading) -> str:
+    if named := reading.source.encoding:
+        return "utf-8-sig" if named == "utf-8" else named
+    data = file.read(_RECOGNIZED_BYTES + 1)
+    file.seek(0)
+    encoding = find_encoding(data) if len(data) <= _RECOGNIZED_BYTES else "utf-8-sig"
+    if encoding is None:
+        raise InputError(f"{reading.source} is neither Unicode nor Windows-1252. {_NAME_IT}")
+    if encoding == WESTERN:
+        reading.notes.append("read as Windows-1252")
+    return encoding

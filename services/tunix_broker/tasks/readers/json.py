@@ -6,12 +6,17 @@ from collections import Counter
 from typing import Any, TextIO
 
 from tunix_broker.tasks.readers.rows import Reading, Rows
+from tunix_common.errors import InputError
+from tunix_common.rpc.limits import MAX_JSON_FILE_BYTES
 from tunix_common.text_encoding import CURLY_QUOTES
 
 # Files that were joined have a byte-order mark in the middle, and DOS ends one with Ctrl-Z.
 _BLANK = " \t\n\xa0\ufeff\x1a"
 _GAP = re.compile(f"[{_BLANK}]*")
-_WRAPPER = re.compile(r'\{\s*"(data|examples|items|records|rows|tasks)"\s*:\s*(?=\[)')
+_USUAL_FIELDS = ("data", "examples", "items", "records", "rows", "tasks", "train")
+_ABOUT_THE_FILE = ("version", "schema", "meta", "metadata")
+_NOT_LINES = re.compile(r'\[\s*\{|\{ *\n|\{"[^"]*":\{"0":')
+"""How a list, an indented object and a pandas table begin."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,12 +31,10 @@ _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
 
 
 def read_json_lines(file: TextIO, reading: Reading) -> Rows:
-    start = file.read(4096).lstrip(_BLANK)
-    file.seek(0)
-    if re.match(r"\[\s*\{|\{ *\n", start):
+    if reading.source.field or _NOT_LINES.match(file.read(4096).lstrip(_BLANK)):
         yield from read_json(file, reading)
         return
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(reading.lines(file), 1):
         if text := line.strip(_BLANK):
             try:
                 value, end = _decode(text)
@@ -44,69 +47,59 @@ def read_json_lines(file: TextIO, reading: Reading) -> Rows:
 
 
 def read_json(file: TextIO, reading: Reading) -> Rows:
-    """Reads a list of tasks, which may be under a key such as `data`, or one task after another."""
-    text = _Cursor(file.read())
+    """Reads a list of tasks, an object that holds them, or one task after another."""
+    if file.buffer.seek(MAX_JSON_FILE_BYTES) and file.buffer.read(1):
+        limit = f"the limit of {MAX_JSON_FILE_BYTES >> 20} MiB for JSON"
+        raise InputError(f"{reading.source} is larger than {limit}. Save it as JSON Lines.")
+    file.seek(0)
+    text = file.read().rstrip(_BLANK)
+    place = _skip(text, 0)
+    if is_list := text.startswith("[", place):
+        place = _skip(text, place + 1)
+    line, is_first = 1 + text.count("\n", 0, place), True
     try:
-        if wrapped := text.take(_WRAPPER):
-            yield from _items(text)
-            text.expect("}", "Expecting nothing beside the list of tasks")
-        elif text.next == "[":
-            yield from _items(text)
-        else:
-            while text.next:
-                yield text.line, text.value()
-        if text.next:
-            raise text.unexpected(f"Expecting nothing after the {'object' if wrapped else 'list'}")
+        # One value at a time, so that a large list is never all in memory as objects.
+        while text[place : place + 2] != ("]" if is_list else ""):
+            value, end = _decode(text, place)
+            if is_first and end == len(text) and not is_list and isinstance(value, dict):
+                reading.unit = "task"
+                yield from enumerate(_tasks_in(value, reading), 1)
+                return
+            yield line, value
+            end = _skip(text, end)
+            if is_list and text[end : end + 2] != "]":
+                if not text.startswith(",", end):
+                    raise json.JSONDecodeError("Expecting ',' or a final ']'", text, end)
+                end = _skip(text, end + 1)
+            line, place, is_first = line + text.count("\n", place, end), end, False
     except (ValueError, RecursionError) as error:
-        line = getattr(error, "lineno", text.line)
-        raise reading.error(line, f"{_explain(error)}. Write a JSON list of objects.") from error
+        problem = f"{_explain(error)}. Write a JSON list of objects."
+        raise reading.error(getattr(error, "lineno", line), problem) from error
 
 
-def _items(text: "_Cursor") -> Rows:
-    text.expect("[", "Expecting a list")
-    while text.next != "]":
-        yield text.line, text.value()
-        if text.next != "]":
-            text.expect(",", "Expecting ',' or ']'")
-    text.expect("]", "Expecting ']'")
+def _skip(text: str, place: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, place)) else place
 
 
-class _Cursor:
-    """A position in a JSON text, which always skips ahead to the next non-blank character.
-
-    It decodes one value at a time, so a large list of tasks is never all in memory as objects.
-    """
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._place = 0
-        self.line = 1
-        self._move(0)
-
-    def _move(self, end: int) -> None:
-        gap = _GAP.match(self._text, end)
-        assert gap is not None
-        self.line += self._text.count("\n", self._place, gap.end())
-        self._place = gap.end()
-        self.next = self._text[self._place : self._place + 1]
-
-    def value(self) -> Any:
-        value, end = _decode(self._text, self._place)
-        self._move(end)
-        return value
-
-    def take(self, pattern: re.Pattern[str]) -> bool:
-        if match := pattern.match(self._text, self._place):
-            self._move(match.end())
-        return bool(match)
-
-    def expect(self, character: str, problem: str) -> None:
-        if self.next != character:
-            raise self.unexpected(problem)
-        self._move(self._place + 1)
-
-    def unexpected(self, problem: str) -> json.JSONDecodeError:
-        return json.JSONDecodeError(problem, self._text, self._place)
+def _tasks_in(whole: dict[str, Any], reading: Reading) -> list[Any]:
+    """The tasks of a file that is a single object, which may be one itself."""
+    # Pandas' `to_json()` writes each column as its values by row number.
+    first, *others = [list(v) if isinstance(v, dict) else [] for v in whole.values()] or [[]]
+    if "".join(first).isdigit() and all(rows == first for rows in others):
+        return [{name: column[row] for name, column in whole.items()} for row in first]
+    lists = [k for k, v in whole.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    keys = [key for key in whole if key not in _ABOUT_THE_FILE]
+    usual = keys[0] if keys == lists and len(keys) == 1 and keys[0] in _USUAL_FIELDS else None
+    if field := reading.source.field or usual:
+        if field not in lists:
+            raise InputError(f"{reading.source} has no list of objects under `{field}`.")
+        return list(whole[field])
+    is_chat = any("role" in whole[key][0] for key in lists)
+    if not is_chat and (lists or all(isinstance(whole[key], dict | list) for key in keys)):
+        cure = f"set `field: {lists[0]}`" if lists else "write them as a list of objects"
+        problem = f"If it holds the tasks, {cure}. If it is one task, put it in [ ]"
+        raise InputError(f"{reading.source} is a single object. {problem}.")
+    return [whole]
 
 
 def _explain(error: Exception) -> str:

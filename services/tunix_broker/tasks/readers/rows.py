@@ -1,14 +1,16 @@
 """What a reader of tasks yields, and what it can report."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 from tunix_common.config.tasks import TaskSource
 from tunix_common.errors import InputError
+from tunix_common.rpc.limits import MAX_TASK_BYTES
 
 Rows = Generator[tuple[int, Any], None, None]
 """Pairs of a line or row number and the value found there, not yet checked to be a task."""
+TOO_LARGE = f"the task is larger than the limit of {MAX_TASK_BYTES >> 20} MiB."
 
 
 @dataclass
@@ -26,3 +28,11 @@ class Reading:
 
     def error(self, number: int, problem: str) -> InputError:
         return InputError(f"{self.source}, {self.unit} {number}: {problem}")
+
+    def lines(self, file: TextIO) -> Iterator[str]:
+        """The file's lines from its start. One that is too long for a task is never read whole."""
+        file.seek(0)
+        for number, line in enumerate(iter(lambda: file.readline(MAX_TASK_BYTES + 1), ""), 1):
+            if len(line) > MAX_TASK_BYTES:
+                raise self.error(number, TOO_LARGE)
+            yield line
