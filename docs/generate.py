@@ -31,7 +31,8 @@ environments:
 train: {steps: 10}
 ```
 
-Paths are relative to the file, except data paths inside `args`, which are passed on as they are. An
+Paths are relative to the file, except data paths inside `args`, which are passed on as they are.
+Modules and packages beside the file can be imported, so `class: games.lake:Lake` works too. An
 unknown key is an error that suggests the nearest one.
 
 Commands that take a run file also take overrides, as in `train.steps=20` or

@@ -16,6 +16,8 @@ from tunix_common.config.run import RunConfig
 from tunix_common.config.syntax import Document, explain_switch, parse_value
 from tunix_common.config.tasks import spell_out
 from tunix_common.errors import InputError
+from tunix_common.rpc.limits import MAX_NESTING
+from tunix_common.user_code.loading import allow_imports_from
 
 Location = tuple[str | int, ...]
 
@@ -31,6 +33,7 @@ def read_run_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any],
     keys = document.value
     if not isinstance(keys, dict):
         raise InputError(f"{path}: expected keys such as `model:` and `environments:`.")
+    allow_imports_from(path.absolute().parent.resolve())
     overridden = {_apply(keys, override): override for override in overrides}
 
     def origin(location: Location) -> str:
@@ -60,6 +63,8 @@ def _apply(keys: dict[str, Any], override: str) -> Location:
     *parents, last = dotted.split(".")
     if not equals or not all([*parents, last]):
         raise InputError(f"`{override}` is not an override. Write key=value, as in train.steps=20.")
+    if len(parents) > MAX_NESTING:
+        raise InputError(f"An override's key is nested more than {MAX_NESTING} levels deep.")
     if any(part.endswith("args") for part in parents) and (problem := explain_switch(text)):
         raise InputError(f"{dotted}: {problem}.")
     try:

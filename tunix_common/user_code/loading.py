@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -51,15 +52,21 @@ def map_references(args: dict[str, Any], function: Callable[[str], Any]) -> dict
     return {key: visit(value) if key in _CODE_ARGUMENTS else value for key, value in args.items()}
 
 
+def allow_imports_from(folder: Path) -> None:
+    """Adds the folder last, so that a file in it never hides an installed package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Paths in a run file are relative to that file.")
     # As for a script, the file can import its neighbours, and they can import it by its own name.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    allow_imports_from(path.parent)
+    if dotted := _name_in_package(path):
+        return importlib.import_module(dotted)
     name = path.stem
-    found = importlib.util.find_spec(name) if name.isidentifier() else None
-    if found is None or found.origin != str(path):
+    if not _is_found_at(name, path):
         name = f"_{hashlib.sha256(bytes(path)).hexdigest()[:8]}_{name}".replace(".", "_")
     if name in sys.modules:
         return sys.modules[name]
@@ -72,3 +79,25 @@ def _load_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def _name_in_package(path: Path) -> str | None:
+    """The dotted name of a file inside a package, which its relative imports need."""
+    packages = list(itertools.takewhile(_is_package, path.parents))
+    if not packages or not path.stem.isidentifier():
+        return None
+    top = packages[-1]
+    allow_imports_from(top.parent)
+    if not _is_found_at(top.name, top / "__init__.py"):
+        return None
+    return ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and (folder / "__init__.py").is_file()
+
+
+def _is_found_at(name: str, path: Path) -> bool:
+    """Whether `import name` would load this file."""
+    found = importlib.util.find_spec(name) if name.isidentifier() else None
+    return found is not None and found.origin == str(path)
