@@ -9,9 +9,10 @@ import contextlib
 import copy
 import functools
 import inspect
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,12 +96,11 @@ def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
 class Instance:
     """One episode's instance of the user's class. `reset` builds it."""
 
-    def __init__(self, hosted: EnvironmentClass, thread: Executor | None = None) -> None:
+    def __init__(self, hosted: EnvironmentClass, thread: calls.OwnThread | None = None) -> None:
         """Plain methods run in `thread`, if one is given."""
         self._hosted = hosted
-        # A plain class keeps one thread, since it may hold objects that are tied to theirs.
-        self._own_thread = None if thread or _is_async(hosted.cls) else ThreadPoolExecutor(1)
-        self._thread = thread or self._own_thread or calls.THREADS
+        self._thread = thread
+        self._closed: Future[None] = Future()
         self._scope: calls.Scope | None = None
         self._env: Any = None
         self._running: Future[Any] | None = None
@@ -117,6 +117,9 @@ class Instance:
 
     async def reset(self, reset: Reset) -> Outcome:
         self._scope = calls.Scope(asyncio.get_running_loop())
+        if self._thread is None and not _is_async(self._hosted.cls):
+            self._thread = calls.OwnThread()
+            threading.Thread(target=self._thread.serve, args=[self._closed], daemon=True).start()
         await self._call(functools.partial(self._build, reset))
         self._grace = RESET_GRACE_SECONDS
         returned = await self._call(self._env.reset)
@@ -132,7 +135,9 @@ class Instance:
         if step.HasField("reply"):
             self._reply = ReplyInfo(step.reply.tokens, step.reply.cut_off)
         self._scope.timings.clear()
-        returned = await self._call(functools.partial(self._env.step, action))
+        # A step that only waits for tools does so in another thread, to outlive one that hangs.
+        elsewhere = calls.THREADS if _only_runs_tools(self._env, step) else None
+        returned = await self._call(functools.partial(self._env.step, action), elsewhere)
         outcomes.check_step(returned)
         # A plain step may pass on what an `async` reward function gave it.
         with self._in_scope():
@@ -163,14 +168,15 @@ class Instance:
         self._scope.end()
         try:
             if self._running and not await _ends(self._running, self._grace):
-                self._thread = calls.THREADS
+                self._thread = None
+            if self._thread:
+                self._thread.abandon()  # A tool may still be running in it.
             env, self._env = self._env, None
             self._scope = calls.Scope(self._scope.loop)
             if hasattr(env, "close"):
                 await self._call(env.close)
         finally:
-            if self._own_thread:
-                self._own_thread.shutdown(wait=False)
+            self._closed.cancel()
 
     def _build(self, reset: Reset) -> None:
         hosted, task = self._hosted, parse_json(reset.task_json)
@@ -196,22 +202,24 @@ class Instance:
         outcome: Outcome = await self._call(functools.partial(encode, returned))
         return outcome
 
-    async def _call(self, method: Callable[[], Any]) -> Any:
+    async def _call(self, method: Callable[[], Any], threads: Executor | None = None) -> Any:
         with self._in_scope():
             if inspect.iscoroutinefunction(method):
                 return await calls.settle(method())
-            self._running = calls.submit(method, self._thread)
+            self._running = calls.submit(method, threads or self._thread or calls.THREADS)
             return await calls.settle(await asyncio.wrap_future(self._running))
 
     @contextlib.contextmanager
     def _in_scope(self) -> Iterator[None]:
-        """Lets the user's code in the block find its episode's scope and last reply."""
+        """Lets the user's code in the block find its episode's scope, thread and last reply."""
         scope, reply = calls.SCOPE.set(self._scope), LAST_REPLY.set(self._reply)
+        thread = calls.OWN_THREAD.set(self._thread)
         try:
             yield
         finally:
             calls.SCOPE.reset(scope)
             LAST_REPLY.reset(reply)
+            calls.OWN_THREAD.reset(thread)
 
 
 class _TimedReward:
@@ -238,6 +246,16 @@ def _is_async(cls: Any) -> bool:
     return any(
         inspect.iscoroutinefunction(getattr(cls, name, None)) for name in ("step", "_step_impl")
     )
+
+
+def _only_runs_tools(env: Any, step: Step) -> bool:
+    """Whether none of the user's code but tools will run in this step."""
+    is_built_in = all(
+        getattr(type(env), name, None) is getattr(ToolEnvironment, name)
+        for name in ("step", "_step_impl")
+    )
+    names = [call.name for call in step.tool_calls.calls]
+    return is_built_in and bool(names) and "finish" not in names
 
 
 def _fresh(code: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import sqlite3
 import threading
@@ -213,6 +214,68 @@ async def test_a_plain_class_stays_in_one_thread(tmp_path):
             stream.close()
         await until(lambda: not host.open_episodes)
     assert shared.closed == {"database": 8}
+
+
+class Ledger(ToolEnvironment):
+    def __init__(self, task, **kwargs):
+        self.database = sqlite3.connect(":memory:")
+        partial = functools.partial(Ledger.query, self)
+        super().__init__(task, tools=[self.query, self.hang], tool_map={"ask": partial}, **kwargs)
+
+    def query(self, sql: str = "select 6 * 7"):
+        return self.database.execute(sql).fetchone()[0]
+
+    def hang(self):
+        shared.waiting.append("hang")
+        shared.go.wait()
+
+    def reward_fn(self, task, action):
+        return self.query()
+
+    def close(self):
+        shared.closed["ledger"] += 1
+
+
+class LedgerWithStep(Ledger):
+    def _step_impl(self, action):
+        self.query()
+        return super()._step_impl(action)
+
+
+def calling(*names):
+    calls = [ToolCall(id=str(n), name=name, arguments_json="{}") for n, name in enumerate(names)]
+    return PlayRequest(step=Step(tool_calls=ToolCalls(calls=calls)))
+
+
+@pytest.mark.parametrize("cls", [Ledger, LedgerWithStep])
+async def test_method_tools_run_in_the_thread_that_built_the_environment(tmp_path, cls):
+    async with connected(tmp_path, cls) as (_, channel):
+        stream = play(channel)
+        await stream.ask(reset())
+        observed = json.loads((await stream.ask(calling("query", "ask", "query"))).outcome.json)
+        assert list(observed["tool_outputs"].values()) == ["42"] * 3
+        assert (await stream.ask(calling("finish"))).outcome.reward == 42
+        stream.close()
+
+
+def test_they_do_so_without_a_host_too():
+    observed, *_ = Ledger({}).step([{"id": "1", "function": {"name": "query"}}])
+    assert observed == {"tool_outputs": {"1": "42"}}
+
+
+@pytest.mark.parametrize("timeout", [0.5, None])
+async def test_a_method_tool_that_hangs_holds_up_neither_the_turn_nor_close(tmp_path, timeout):
+    async with connected(tmp_path, Ledger, args={"tool_timeout": timeout}) as (host, channel):
+        stream = play(channel)
+        await stream.ask(reset())
+        await stream.send(calling("hang"))
+        await until(lambda: shared.waiting)
+        if timeout:
+            assert "`hang` did not answer" in (await stream.receive()).outcome.json
+        stream.close()
+        await until(lambda: not host.open_episodes)
+        shared.go.set()
+    assert shared.closed == {"ledger": 1}
 
 
 async def wait_for_ever():

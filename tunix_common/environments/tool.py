@@ -19,9 +19,10 @@ class ToolEnvironment(BaseTaskEnv):
     one is not scored by it.
 
     A tool is a typed function with a docstring, or a BaseTool. `tools` lists them under their own
-    names, and `tool_map` under the names that it gives them. A turn's calls run concurrently. One
-    that is malformed, raises or outlasts `tool_timeout` gives the model a text that starts with
-    `Error:`, and the episode goes on.
+    names, and `tool_map` under the names that it gives them. A turn's calls run concurrently, except
+    that plain methods take turns in the thread that built the environment. A call that is malformed,
+    raises or outlasts `tool_timeout` gives the model a text that starts with `Error:`, and the episode
+    goes on.
     """
 
     def __init__(

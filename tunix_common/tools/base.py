@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from tunix_common.user_code.calls import call
+from tunix_common.user_code.calls import call_method
 from tunix_common.user_code.conversion import to_text
 
 
@@ -30,10 +30,10 @@ class ToolOutput:
 class BaseTool(abc.ABC):
     """The base class for a tool that needs a hand-written schema. Otherwise a function will do.
 
-    Write `get_json_schema`, and either `apply`, which runs in a thread and may block, or
-    `apply_async`, which runs on the host's event loop. Both take the model's arguments as keywords,
-    and these are not checked against the schema. If either raises, the model is shown the error and
-    the episode goes on.
+    Write `get_json_schema`, and either `apply`, which runs in the environment's thread and may
+    block, or `apply_async`, which runs on the host's event loop. Both take the model's arguments as
+    keywords, and these are not checked against the schema. If either raises, the model is shown the
+    error and the episode goes on.
 
     Give `ToolEnvironment` an instance or the class. A class is built with its own name, or its key
     in `tool_map`, and with its docstring as the description.
@@ -51,5 +51,9 @@ class BaseTool(abc.ABC):
         raise NotImplementedError(f"{type(self).__name__} has neither `apply` nor `apply_async`.")
 
     async def apply_async(self, /, **kwargs: Any) -> ToolOutput:
-        output: ToolOutput = await call(functools.partial(self.apply, **kwargs))
+        output: ToolOutput = await call_method(functools.partial(self.apply, **kwargs))
         return output
+
+    def _is_plain_method(self) -> bool:
+        """Whether a call takes the environment's own thread."""
+        return type(self).apply_async is BaseTool.apply_async

@@ -14,7 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from tunix_common.errors import InputError
 from tunix_common.tools.base import BaseTool, ToolOutput
-from tunix_common.user_code.calls import call
+from tunix_common.user_code.calls import call, call_method
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,15 @@ class FunctionTool(BaseTool):
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return ToolOutput(self.name, error=f"wrong arguments. {'; '.join(faults)}")
         arguments = {str(f.alias): getattr(checked, key) for key, f in model.model_fields.items()}
-        output = await call(functools.partial(self._function, **arguments))
+        run = call_method if self._is_plain_method() else call
+        output = await run(functools.partial(self._function, **arguments))
         return output if isinstance(output, ToolOutput) else ToolOutput(self.name, output)
+
+    def _is_plain_method(self) -> bool:
+        # A partial or a callable object carries state, as a method does.
+        return not (
+            inspect.isfunction(self._function) or inspect.iscoroutinefunction(self._function)
+        )
 
 
 def _original(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
-"""Runs a turn's tool calls, all at once. Whatever the model wrote, each call gets a text."""
+"""Runs a turn's tool calls. Whatever the model wrote, each call gets a text."""
 
 import asyncio
+import contextlib
 import inspect
 import json
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from tunix_common.errors import InputError
 from tunix_common.tools.base import BaseTool, ToolOutput
 from tunix_common.tools.function import FunctionTool
-from tunix_common.user_code.calls import settle, timed
+from tunix_common.user_code.calls import OWN_THREAD, settle, timed
 
 
 class Toolbox:
@@ -41,7 +42,17 @@ class Toolbox:
 
     async def run(self, calls: list[tuple[str, Any]], timeout: float | None) -> list[str]:
         """Runs (name, arguments) calls concurrently, and returns an output or error text for each."""
-        return await asyncio.gather(*(self._run(*call, timeout) for call in calls))
+        own_thread = asyncio.Lock()
+
+        async def run_in_turn(name: str, arguments: Any) -> str:
+            # Plain methods share a thread, and waiting for it does not count against the timeout.
+            shares = (
+                OWN_THREAD.get() and name in self._tools and self._tools[name]._is_plain_method()
+            )
+            async with own_thread if shares else contextlib.nullcontext():
+                return await self._run(name, arguments, timeout)
+
+        return await asyncio.gather(*(run_in_turn(*call) for call in calls))
 
     async def _run(self, name: str, arguments: Any, timeout: float | None) -> str:
         if not name:

@@ -69,6 +69,45 @@ def fulfil(future: Future[Any], function: Callable[[], Any]) -> None:
 THREADS = Threads()
 
 
+class OwnThread(Executor):
+    """The one thread that builds an episode's environment, and runs its methods and method tools.
+
+    An object such as a SQLite connection works only in the thread that made it. A method that waits
+    for its tools serves them meanwhile, so they can use such objects too.
+    """
+
+    def __init__(self) -> None:
+        self._mailbox: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._last: Future[Any] | None = None
+        self._abandoned: Future[Any] | None = None
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if self._abandoned and not self._abandoned.done():
+            return THREADS.submit(function, *args, **kwargs)
+        self._last = Future()
+        self._mailbox.put((self._last, functools.partial(function, *args, **kwargs)))
+        return self._last
+
+    def abandon(self) -> None:
+        """Stops waiting for the last call. Until it returns, other threads take this one's work."""
+        self._abandoned = self._last
+
+    def serve(self, until: Future[Any]) -> None:
+        """Makes the calling thread this one, and runs what is submitted until the future is done."""
+        self._thread = threading.current_thread()
+        until.add_done_callback(lambda _: self._mailbox.put(None))
+        while not until.done():
+            if work := self._mailbox.get():
+                fulfil(*work)
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+
+OWN_THREAD: contextvars.ContextVar[OwnThread | None] = contextvars.ContextVar("own", default=None)
+
+
 class Timed(NamedTuple):
     """One tool or reward call, timed on the monotonic clock, for the episode's timeline."""
 
@@ -131,6 +170,20 @@ async def call(function: Callable[[], Any]) -> Any:
     return await settle(await asyncio.wrap_future(submit(function)))
 
 
+async def call_method(method: Callable[[], Any]) -> Any:
+    """Calls a plain method in the episode's own thread, if it has one."""
+    if (thread := OWN_THREAD.get()) is None:
+        return await call(method)
+    if (scope := SCOPE.get()) and scope.ended:
+        raise asyncio.CancelledError  # The thread is needed for `close`.
+    try:
+        returned = await asyncio.wrap_future(submit(method, thread))
+    except asyncio.CancelledError:
+        thread.abandon()
+        raise
+    return await settle(returned)
+
+
 async def settle(value: Any) -> Any:
     """Returns the value, awaited if it is awaitable. Exceptions in `_UNRULY` become RuntimeError."""
     try:
@@ -154,13 +207,22 @@ def wait(value: Any) -> Any:
     if scope.ended:
         future.cancel()
     try:
+        if (thread := OWN_THREAD.get()) and thread.is_current():
+            thread.serve(until=future)
         return future.result()
     finally:
         scope.waits.discard(future)
 
 
 def _wait_on_new_loop(value: Awaitable[Any]) -> Any:
-    return submit(lambda: asyncio.run(settle(value))).result()
+    thread = OwnThread()
+
+    def run() -> Any:
+        OWN_THREAD.set(thread)
+        return asyncio.run(settle(value))
+
+    thread.serve(until=(future := submit(run)))
+    return future.result()
 
 
 def _on_a_loop() -> bool:

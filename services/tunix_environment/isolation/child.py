@@ -5,39 +5,23 @@ Plain methods run in its main thread, where they can set signal handlers. The ev
 
 import asyncio
 import contextlib
-import queue
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from typing import Any
 
 import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
-from tunix_common.user_code.calls import fulfil
+from tunix_common.user_code.calls import OwnThread
 from tunix_environment.instance import Instance, load_class
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
 from tunix_environment.outcomes import describe
 
 
-class _MainThread(Executor):
-    def __init__(self) -> None:
-        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._work.put((future, lambda: function(*args, **kwargs)))
-        return future
-
-    def run_for_ever(self) -> None:
-        while True:
-            fulfil(*self._work.get())
-
-
-async def _play(host: socket.socket, main_thread: Executor) -> None:
+async def _play(host: socket.socket, main_thread: OwnThread) -> None:
     reader, writer = await asyncio.open_connection(sock=host)
     instance: Instance | None = None
 
@@ -72,9 +56,9 @@ async def _play(host: socket.socket, main_thread: Executor) -> None:
 def main() -> None:
     host = socket.socket(fileno=int(sys.argv[1]))
     host.set_inheritable(False)
-    main_thread = _MainThread()
+    main_thread = OwnThread()
     threading.Thread(target=asyncio.run, args=[_play(host, main_thread)], daemon=True).start()
-    main_thread.run_for_ever()
+    main_thread.serve(until=Future())
 
 
 if __name__ == "__main__":
