@@ -173,10 +173,12 @@ class Run:
     def hear_trainer(self, link: TrainerLink, request: TrainRequest) -> None:
         if request.HasField("saved"):
             link.send(TrainResponse(retain=self.fencing.record(request.saved)))
-            return
-        link.unanswered = max(link.unanswered - 1, 0)
-        if request.HasField("applied") and request.applied.step < link.feed.step:
-            self._publish(request.applied)
+        elif request.HasField("served"):
+            self.admission.served = request.served
+        else:
+            link.unanswered = max(link.unanswered - 1, 0)
+            if request.HasField("applied") and request.applied.step < link.feed.step:
+                self._publish(request.applied)
 
     def disconnect_trainer(self, link: TrainerLink) -> None:
         if link is self.trainer:
@@ -185,7 +187,8 @@ class Run:
     def _publish(self, applied: StepApplied) -> None:
         """Logs the step as applied, which lets new groups start at its version."""
         step = applied.step
-        if not step == self.admission.published + 1 < self.admission.open_step:
+        is_closed = step < self.admission.open_step
+        if step != self.admission.published + 1 or not is_closed:
             return
         reported = {name: value for name, value in applied.metrics.items() if math.isfinite(value)}
         metrics = step_metrics(self.store, step, reported, self.admission.depth)

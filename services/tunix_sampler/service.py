@@ -43,8 +43,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
         self._engine = engine
         self._follower = follower
         self.accepting = False
-        self.open_requests = 0
-        recorder.gauge(Gauge.OPEN_REQUESTS, lambda: self.open_requests)
+        recorder.gauge(Gauge.OPEN_REQUESTS, lambda: follower.pacing.open_requests)
 
     async def Generate(
         self, requests: AsyncIterator[GenerateRequest], context: grpc.aio.ServicerContext
@@ -56,13 +55,13 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
             if fault := self._find_fault(request, len(known)):
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
             prompt = np.concatenate([known[: request.keep], unpack_ints(request.tokens)])
-            self.open_requests += 1
+            self._follower.pacing.open_requests += 1
             try:
                 known = np.concatenate([prompt, await self._reply(request, prompt, context)])
             except EngineDead as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"The engine has died: {error}.")
             finally:
-                self.open_requests -= 1
+                self._follower.pacing.open_requests -= 1
 
     async def _reply(
         self, request: GenerateRequest, prompt: np.ndarray, context: grpc.aio.ServicerContext
@@ -129,7 +128,7 @@ async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> Non
     server.add(
         sampler, sampler_pb2_grpc.add_SamplerServiceServicer_to_server, sampler_pb2.DESCRIPTOR
     )
-    follower.weights_server.add_to(server)
+    follower.add_to(server)
 
     async def work() -> None:
         with recorder.span(Cause.COMPILE, "engine start"):
@@ -147,7 +146,7 @@ async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> Non
     async def drain() -> None:
         await server.draining.wait()
         sampler.accepting = False
-        await server.drained(lambda: not sampler.open_requests)
+        await server.drained(lambda: not follower.pacing.open_requests)
 
     async with server.running():
         await server.run(work(), drain())

@@ -34,6 +34,7 @@ from tunix_common.protos.broker_pb2 import (
 from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
+from tunix_common.telemetry.names import Cause
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.learning.learner import Launched, Learner
 from tunix_trainer.step_timer import StepTimer
@@ -61,8 +62,10 @@ class TrainingLoop:
         self._publisher = publisher
         self.run_is_over = False
         self._stopping = draining
-        self._published = 0
-        self._offered = -1
+        self._published: int | None = None
+        """The broker's published version, once it has welcomed this trainer."""
+        self._served: int | None = None
+        """What the broker was last told of the samplers' version, on the current stream."""
         self._reports: deque[StepApplied] = deque(maxlen=2)
         self._stream: Stream[TrainRequest, TrainResponse] | None = None
         self._tasks = asyncio.TaskGroup()
@@ -106,9 +109,12 @@ class TrainingLoop:
         """Trains until the run is over or the service drains, and ends with a checkpoint."""
         async with self._tasks:
             conversation = self._tasks.create_task(self._stay_connected(broker))
+            attending = self._tasks.create_task(self._attend_to_samplers())
             while not await self._save_if_due():
                 await asyncio.sleep(_TICK_SECONDS)
             conversation.cancel()
+            async with self._turn:  # Not in the middle of an offer, which needs every host.
+                attending.cancel()
 
     async def _stay_connected(self, broker: broker_pb2_grpc.BrokerServiceStub) -> None:
         try:
@@ -135,6 +141,7 @@ class TrainingLoop:
             )
             self._stream = stream
             self._published = (await stream.ask(TrainRequest(hello=hello))).welcome.published
+            self._served = None
             async with self._turn:
                 await self._offer_weights()
             while True:
@@ -194,16 +201,41 @@ class TrainingLoop:
             await self._begin_save()
 
     async def _offer_weights(self) -> None:
+        """Gives the publisher what it wants of the current version. Call this with the turn."""
+        if self._publisher_wants_more:
+            version, publisher = self._learner.version, self._publisher
+            wanted = publisher.wants_snapshot(version), publisher.wants_probe(version)
+            publisher.offer(await self._compute("snapshot", self._make_offer, *wanted))
+
+    @property
+    def _publisher_wants_more(self) -> bool:
         version = self._learner.version
         # A trainer that is still catching up must not hand out a version that has been superseded.
-        if version >= self._published and version > self._offered:
-            self._offered = version
-            self._publisher.offer(await self._compute("snapshot", self._make_offer))
+        if self._published is None or version < self._published:
+            return False
+        return self._publisher.wants_snapshot(version) or self._publisher.wants_probe(version)
 
-    def _make_offer(self) -> Offer:
+    def _make_offer(self, with_snapshot: bool, with_probe: bool) -> Offer:
         learner = self._learner
-        logits = learner.probe(self._publisher.probe_tokens)
-        return Offer(learner.version, learner.snapshot(), logits, learner.placement.dtype.name)
+        snapshot = learner.snapshot() if with_snapshot else None
+        logits = learner.probe(self._publisher.probe_tokens) if with_probe else None
+        return Offer(learner.version, snapshot, logits, learner.placement.dtype.name)
+
+    async def _attend_to_samplers(self) -> None:
+        """Offers weights in mid-step, and tells the broker which version the samplers have reached.
+
+        The publisher may have been busy when the last step ended, or a new sampler may need the probe.
+        Micro-batches leave the weights alone, so between any two they are still that step's.
+        """
+        while True:
+            if self._publisher_wants_more:
+                async with self._turn:
+                    await self._offer_weights()
+            served = self._publisher.oldest_served
+            if served is not None and served != self._served:
+                self._served = served
+                await self._send(TrainRequest(served=served))
+            await asyncio.sleep(_TICK_SECONDS / 5)
 
     async def _save_if_due(self) -> bool:
         """Saves by the clock, and before stopping. Returns True once it is safe to stop."""
@@ -217,12 +249,13 @@ class TrainingLoop:
     async def _begin_save(self) -> None:
         step = self._learner.version
         if step > self._saving:
+            await self._finish_micro_batches()
             if self._save:
-                await asyncio.shield(self._save)
+                with self._timer.waiting(Cause.CHECKPOINT, "the one before is still being written"):
+                    await asyncio.shield(self._save)
             self._saving, self._last_save = step, time.monotonic()
-            await self._compute(
-                "checkpoint", self._checkpoints.begin_save, step, self._learner.state
-            )
+            with self._timer.waiting(Cause.CHECKPOINT, "copying it off the devices"):
+                await asyncio.to_thread(self._checkpoints.begin_save, step, self._learner.state)
             self._save = self._tasks.create_task(self._finish_save(step))
 
     async def _finish_save(self, step: int) -> None:

@@ -15,6 +15,7 @@ from tunix_common.protos import (
     hosts_pb2,
     hosts_pb2_grpc,
 )
+from tunix_common.rpc.auth.guard import is_loopback
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_common.runtime.memory import release_freed_memory
@@ -26,6 +27,7 @@ from tunix_trainer.hosts.leader import LeaderHost, LeadingCheckpoints, LeadingLe
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import TrainingLoop
 from tunix_trainer.weights.publisher import Publisher
+from tunix_trainer.weights.share import HostShare
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +45,9 @@ async def serve(config: RunConfig, server: Server, host: int = 0) -> None:
 
 async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
     """Runs host 0, which is the whole trainer unless `train.hosts` is more than 1."""
-    publisher = Publisher(config, model)
-    publisher.add_to(server)
     leader = LeaderHost(config.train.hosts, server.draining) if config.train.hosts > 1 else None
+    publisher = Publisher(config, model, leader)
+    publisher.add_to(server)
     if leader:
         server.add(leader, hosts_pb2_grpc.add_HostsServiceServicer_to_server, hosts_pb2.DESCRIPTOR)
     loop: TrainingLoop | None = None
@@ -85,16 +87,29 @@ async def _lead(config: RunConfig, model: ModelConfig, server: Server) -> None:
 
 
 async def _follow(config: RunConfig, model: ModelConfig, server: Server, host: int) -> None:
+    _check_reachable(config, server.address)
+    share = HostShare(config, model)
+    share.server.add_to(server)
     follower: FollowerHost | None = None
 
     async def follow() -> None:
         nonlocal follower
         tensors = await asyncio.to_thread(_prepare, config, model, host)
-        follower = FollowerHost(config, await asyncio.to_thread(Learner, config, model), tensors)
+        learner = await asyncio.to_thread(Learner, config, model)
+        follower = FollowerHost(config, learner, tensors, share)
         await follower.follow(host, server)
 
     async with server.running():
         await server.run(follow(), server.drained(lambda: follower is None))
+
+
+def _check_reachable(config: RunConfig, address: str) -> None:
+    """Samplers fetch each host's part of the weights from that host."""
+    if is_loopback(address) and not is_loopback(config.network.trainer):
+        raise InputError(
+            f"--listen: samplers on other machines could not fetch this host's weights from "
+            f"{address}. Listen on every interface, as in 0.0.0.0:{address.rpartition(':')[2]}."
+        )
 
 
 def _prepare(config: RunConfig, model: ModelConfig, host: int) -> StoredTensors:

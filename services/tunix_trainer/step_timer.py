@@ -1,13 +1,14 @@
 """Times the trainer's work. Steps follow each other with no gap, so every second is in one step."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.telemetry import recorder
-from tunix_common.telemetry.names import Cause
+from tunix_common.telemetry.names import CAUSES, Cause
 
 T = TypeVar("T")
 
@@ -42,10 +43,17 @@ class StepTimer:
             wait()
         self._spans.append(Span(name=name, start=span.start, end=span.end))
 
+    @contextlib.contextmanager
+    def waiting(self, cause: Cause, detail: str) -> Iterator[None]:
+        """Around something that keeps the trainer from computing, and so counts as idle time."""
+        with recorder.span(cause, detail) as span:
+            yield
+        self._spans.append(Span(name=cause, start=span.start, end=span.end, detail=detail))
+
     def report(self, step: int, metrics: Mapping[str, float]) -> StepApplied:
         """Ends the step, and begins the next."""
         whole = Span(name="step", start=self._began, end=time.time())
-        busy = sum(span.end - span.start for span in self._spans if span.name != Cause.COMPILE)
+        busy = sum(span.end - span.start for span in self._spans if span.name not in CAUSES)
         share = min(busy / max(whole.end - whole.start, 1e-9), 1)
         applied = StepApplied(
             step=step, metrics={**metrics, "trainer_busy": share}, spans=[whole, *self._spans]

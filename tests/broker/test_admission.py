@@ -37,8 +37,11 @@ def play(admission, tasks, failure_rate, draw):
         (event,) = draw.choices(list(events), list(events.values()))
         if event == "start":
             group = len(versions)
-            admission.start(group)
-            versions[group], speeds[group] = admission.published, 10 ** draw.uniform(-2, 1)
+            # The samplers may be at any version, and a new one may even be behind the others.
+            admission.served = draw.choice([None, draw.randint(0, admission.published)])
+            versions[group], _ = admission.start(group)
+            assert (admission.served or 0) <= versions[group] <= admission.published
+            speeds[group] = 10 ** draw.uniform(-2, 1)
             in_published = sum(
                 step is None or step <= admission.published for step in steps.values()
             )
@@ -80,6 +83,16 @@ def test_no_deadlock_no_lost_group_and_no_stale_one(
     assert all(step > versions[group] for group, step in trained.items())
     if wait:
         assert all(step - 1 - versions[group] <= staleness for group, step in trained.items())
+
+
+def test_a_group_starts_at_the_samplers_version_while_that_leaves_it_a_place():
+    admission = Admission(2, 3, 3, True, published=10, open_step=11, served=8)
+    # Steps 11 and 12 have room for version 8. Each later pair of groups needs one version more.
+    assert [admission.start(group) for group in range(8)] == [
+        *[(8, 12)] * 4,
+        *[(9, 13)] * 2,
+        *[(10, 14)] * 2,
+    ]
 
 
 def run_past_one_slow_group(wait):

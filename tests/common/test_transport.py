@@ -24,14 +24,13 @@ from tests.support.network import (
 )
 from tunix_common.config import Credentials
 from tunix_common.errors import InputError
-from tunix_common.protos import broker_pb2, broker_pb2_grpc, weights_pb2_grpc
+from tunix_common.protos import broker_pb2, broker_pb2_grpc
 from tunix_common.protos.environment_pb2 import PlayRequest
 from tunix_common.rpc import channels, limits, server
 from tunix_common.rpc.auth import guard
 from tunix_common.rpc.channels import connect, connect_remote, reconnecting
 from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
-from tunix_common.weights import transfer as weights
 
 MB = 10**6
 
@@ -81,17 +80,6 @@ async def test_observation_of_6_mb_arrives_from_a_remote_server():
 async def test_micro_batch_of_20_mb_arrives(config):
     feeder = Feeder(config, 20 * MB)
     assert await feeder.received(config) == feeder.tokens
-
-
-async def test_weights_of_100_mb_arrive(config):
-    tensor = np.arange(25 * MB, dtype=np.int32).view(np.float32)
-    weights_server, trainer = weights.WeightsServer(), Server(config, free_address())
-    weights_server.weights = weights.describe({"w": tensor})
-    weights_server.add_to(trainer)
-    async with trainer.running(), connect(config, trainer.address) as channel:
-        stub = weights_pb2_grpc.WeightsServiceStub(channel)
-        fetched = await weights.fetch(stub, weights_server.weights.checksum, {"w": tensor.shape})
-    assert np.array_equal(fetched.tensors["w"].view(np.int32), tensor.view(np.int32))
 
 
 async def test_answer_past_the_limit_is_one_clear_error(config, monkeypatch):

@@ -71,7 +71,8 @@ CASES = [
     )
     for engine in ("jax", "vllm", "sglang")
     for name in MODELS
-    if (engine, name) != ("sglang", "gemma3")
+    # The embedded engine does not repeat a key head to fill more devices, as the Qwen 2 case needs.
+    if (engine, name) not in [("sglang", "gemma3"), ("jax", "qwen2")]
 ]
 
 
@@ -133,7 +134,9 @@ class Rig:
         params = transpose_layers(self._params[self.version % 2])
         snapshot = {name: array.astype(self._precision) for name, array in params.items()}
         logits = self.logits(self.version, self._publisher.probe_tokens)[np.array(LENGTHS) - 1]
-        self._publisher.offer(Offer(self.version, snapshot, logits, self._precision))
+        self._publisher.offer(
+            Offer(self.version, jax.device_put(snapshot), logits, self._precision)
+        )
 
     async def ask(self, prompt, max_tokens, *, stops=(), temperature=TEMPERATURE, seed=0):
         stream = Stream(SamplerServiceStub(self._channel).Generate())

@@ -16,7 +16,7 @@ from tests.support.tiny import write_model
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
-from tunix_common.weights.transfer import BadWeights
+from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.external.engine import ExternalEngine
 from tunix_sampler.engines.external.layout import EngineLayout, Parameter

@@ -5,7 +5,6 @@ import contextlib
 import resource
 import shutil
 import threading
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 
 from tests.support import peers
 from tests.support.network import free_address, until
+from tests.support.publishing import background
 from tests.support.runs import make_config
 from tunix_broker.service import Broker
 from tunix_broker.training import packing
@@ -26,15 +26,23 @@ from tunix_common.rpc.server import Server
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import TrainingLoop
+from tunix_trainer.weights import share
 from tunix_trainer.weights.publisher import Publisher
 
 TRAIN = {"steps": 6, "buckets": [128], "schedule": "cosine", "warmup_steps": 2}
 
 
 class NoSamplers:
-    def __init__(self, config):
-        self.probe_tokens = Publisher(config, read_model_config(Path(config.model))).probe_tokens
+    oldest_served = None
+
+    def __init__(self):
         self.versions = []
+
+    def wants_snapshot(self, version):
+        return version not in self.versions
+
+    def wants_probe(self, version):
+        return False
 
     def offer(self, offer):
         self.versions.append(offer.version)
@@ -67,7 +75,7 @@ def log_steps(config, steps):
 
 
 @contextlib.asynccontextmanager
-async def training(broker, compiled, name):
+async def training(broker, compiled, name, publisher=None):
     """Starts a trainer. Yields the task of its loop, its draining event, and what it publishes."""
     (learner, tensors), config = compiled, broker.config
     learner.start_from(tensors)
@@ -75,7 +83,7 @@ async def training(broker, compiled, name):
     service, server = Broker(broker.run, broker.store), Server(config, free_address())
     server.add(service, broker_pb2_grpc.add_BrokerServiceServicer_to_server, broker_pb2.DESCRIPTOR)
     async with server.running(), connect(config, server.address) as channel:
-        stub, publisher = broker_pb2_grpc.BrokerServiceStub(channel), NoSamplers(config)
+        stub, publisher = broker_pb2_grpc.BrokerServiceStub(channel), publisher or NoSamplers()
         checkpoints = Checkpoints(config.checkpoint_dir, name)
         loop = TrainingLoop(config, learner, checkpoints, publisher, server.draining)
         await loop.restore(stub)
@@ -107,6 +115,26 @@ async def test_three_steps_a_restore_and_three_equal_six_straight(compiled, tiny
     jax.tree.map(np.testing.assert_array_equal, on_host(compiled[0].state), straight)
     assert on_disk(broker.config) == [("resumed", "6"), ("straight", "3")]
     assert publisher.versions == [6]
+
+
+async def test_training_goes_on_while_weights_leave_the_devices(
+    compiled, tiny_model, tmp_path, monkeypatch
+):
+    broker = peers.Broker(configure(tmp_path, tiny_model, steps=3))
+    worker, may_copy, copy = peers.Worker(broker), threading.Event(), share.copy_to_host
+    monkeypatch.setattr(share, "copy_to_host", lambda shard: may_copy.wait() and copy(shard))
+    publisher = Publisher(broker.config, read_model_config(tiny_model))
+    async with training(broker, compiled, "t", publisher), background(publisher.run()):
+        try:
+            for step in (1, 2):
+                await until(lambda: worker.leases)
+                worker.finish(min(worker.leases))
+                await until(lambda step=step: broker.store.published() == step)
+            assert not publisher.share.server.versions
+        finally:
+            may_copy.set()
+        # Version 1 came and went while version 0 was being copied.
+        await until(lambda: list(publisher.share.server.versions) == [2])
 
 
 async def test_a_draining_trainer_leaves_a_checkpoint(compiled, tiny_model, tmp_path):

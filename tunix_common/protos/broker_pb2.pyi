@@ -89,16 +89,18 @@ class Receipt(_message.Message):
     def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., index: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class TrainRequest(_message.Message):
-    __slots__ = ("hello", "consumed", "applied", "saved")
+    __slots__ = ("hello", "consumed", "applied", "saved", "served")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     CONSUMED_FIELD_NUMBER: _ClassVar[int]
     APPLIED_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
     hello: TrainerHello
     consumed: Consumed
     applied: StepApplied
     saved: Checkpoint
-    def __init__(self, hello: _Optional[_Union[TrainerHello, _Mapping]] = ..., consumed: _Optional[_Union[Consumed, _Mapping]] = ..., applied: _Optional[_Union[StepApplied, _Mapping]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ...) -> None: ...
+    served: int
+    def __init__(self, hello: _Optional[_Union[TrainerHello, _Mapping]] = ..., consumed: _Optional[_Union[Consumed, _Mapping]] = ..., applied: _Optional[_Union[StepApplied, _Mapping]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., served: _Optional[int] = ...) -> None: ...
 
 class TrainerHello(_message.Message):
     __slots__ = ("version", "trainer", "buckets", "applied", "saved", "recipe")

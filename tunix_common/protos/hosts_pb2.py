@@ -13,23 +13,28 @@ _sym_db = _symbol_database.Default()
 
 
 from tunix_common.protos import broker_pb2 as tunix_dot_platform_dot_v1_dot_broker__pb2
+from tunix_common.protos import weights_pb2 as tunix_dot_platform_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtunix/platform/v1/hosts.proto\x12\x11tunix.platform.v1\x1a\x1etunix/platform/v1/broker.proto\"h\n\rFollowRequest\x12\x0e\n\x04host\x18\x01 \x01(\x05H\x00\x12.\n\x08\x64raining\x18\x02 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x0c\n\x04rows\x18\x03 \x03(\x05\x42\t\n\x07request\"\xf4\x03\n\x0e\x46ollowResponse\x12\x11\n\x07trainer\x18\x01 \x01(\tH\x00\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x30\n\x07restore\x18\x03 \x01(\x0b\x32\x1d.tunix.platform.v1.CheckpointH\x00\x12\x31\n\x0bload_frozen\x18\x04 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x33\n\naccumulate\x18\x05 \x01(\x0b\x32\x1d.tunix.platform.v1.MicroBatchH\x00\x12\x0f\n\x05\x61pply\x18\x06 \x01(\x01H\x00\x12\x37\n\x11\x64rop_partial_step\x18\x07 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12.\n\x08snapshot\x18\x08 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x0f\n\x05probe\x18\t \x01(\x0cH\x00\x12\x0e\n\x04save\x18\n \x01(\x05H\x00\x12*\n\x04stop\x18\x0b \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x38\n\x10\x61\x63\x63umulate_share\x18\x14 \x01(\x0b\x32\x1c.tunix.platform.v1.HostShareH\x00\x42\x07\n\x05order\"N\n\tHostShare\x12+\n\x04rows\x18\x01 \x01(\x0b\x32\x1d.tunix.platform.v1.MicroBatch\x12\x14\n\x0csource_count\x18\x02 \x01(\x05\"\t\n\x07Nothing2a\n\x0cHostsService\x12Q\n\x06\x46ollow\x12 .tunix.platform.v1.FollowRequest\x1a!.tunix.platform.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtunix/platform/v1/hosts.proto\x12\x11tunix.platform.v1\x1a\x1etunix/platform/v1/broker.proto\x1a\x1ftunix/platform/v1/weights.proto\"\xa6\x01\n\rFollowRequest\x12\x0e\n\x04host\x18\x01 \x01(\x05H\x00\x12.\n\x08\x64raining\x18\x02 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12+\n\x06pieces\x18\x05 \x01(\x0b\x32\x19.tunix.platform.v1.PiecesH\x00\x12\x0c\n\x04rows\x18\x03 \x03(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\tB\t\n\x07request\"2\n\x06Pieces\x12(\n\x06pieces\x18\x01 \x03(\x0b\x32\x18.tunix.platform.v1.Piece\"\x18\n\x04Keep\x12\x10\n\x08versions\x18\x01 \x03(\x05\"\x9d\x04\n\x0e\x46ollowResponse\x12\x11\n\x07trainer\x18\x01 \x01(\tH\x00\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x30\n\x07restore\x18\x03 \x01(\x0b\x32\x1d.tunix.platform.v1.CheckpointH\x00\x12\x31\n\x0bload_frozen\x18\x04 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x33\n\naccumulate\x18\x05 \x01(\x0b\x32\x1d.tunix.platform.v1.MicroBatchH\x00\x12\x0f\n\x05\x61pply\x18\x06 \x01(\x01H\x00\x12\x37\n\x11\x64rop_partial_step\x18\x07 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12.\n\x08snapshot\x18\x08 \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x0f\n\x05probe\x18\t \x01(\x0cH\x00\x12\x0e\n\x04save\x18\n \x01(\x05H\x00\x12*\n\x04stop\x18\x0b \x01(\x0b\x32\x1a.tunix.platform.v1.NothingH\x00\x12\x38\n\x10\x61\x63\x63umulate_share\x18\x14 \x01(\x0b\x32\x1c.tunix.platform.v1.HostShareH\x00\x12\'\n\x04keep\x18\x0c \x01(\x0b\x32\x17.tunix.platform.v1.KeepH\x00\x42\x07\n\x05order\"N\n\tHostShare\x12+\n\x04rows\x18\x01 \x01(\x0b\x32\x1d.tunix.platform.v1.MicroBatch\x12\x14\n\x0csource_count\x18\x02 \x01(\x05\"\t\n\x07Nothing2a\n\x0cHostsService\x12Q\n\x06\x46ollow\x12 .tunix.platform.v1.FollowRequest\x1a!.tunix.platform.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tunix_common.protos.hosts_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FOLLOWREQUEST']._serialized_start=84
-  _globals['_FOLLOWREQUEST']._serialized_end=188
-  _globals['_FOLLOWRESPONSE']._serialized_start=191
-  _globals['_FOLLOWRESPONSE']._serialized_end=691
-  _globals['_HOSTSHARE']._serialized_start=693
-  _globals['_HOSTSHARE']._serialized_end=771
-  _globals['_NOTHING']._serialized_start=773
-  _globals['_NOTHING']._serialized_end=782
-  _globals['_HOSTSSERVICE']._serialized_start=784
-  _globals['_HOSTSSERVICE']._serialized_end=881
+  _globals['_FOLLOWREQUEST']._serialized_start=118
+  _globals['_FOLLOWREQUEST']._serialized_end=284
+  _globals['_PIECES']._serialized_start=286
+  _globals['_PIECES']._serialized_end=336
+  _globals['_KEEP']._serialized_start=338
+  _globals['_KEEP']._serialized_end=362
+  _globals['_FOLLOWRESPONSE']._serialized_start=365
+  _globals['_FOLLOWRESPONSE']._serialized_end=906
+  _globals['_HOSTSHARE']._serialized_start=908
+  _globals['_HOSTSHARE']._serialized_end=986
+  _globals['_NOTHING']._serialized_start=988
+  _globals['_NOTHING']._serialized_end=997
+  _globals['_HOSTSSERVICE']._serialized_start=999
+  _globals['_HOSTSSERVICE']._serialized_end=1096
 # @@protoc_insertion_point(module_scope)

@@ -14,29 +14,45 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/weights.proto\x12\x11tunix.platform.v1\"i\n\x10SubscribeRequest\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03\x61sk\x18\x03 \x01(\x08\x12\x0f\n\x07joining\x18\x04 \x01(\x08\x12\x15\n\rsource_failed\x18\x05 \x01(\x08\"{\n\x11SubscribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0c\n\x04peer\x18\x03 \x01(\t\x12\x0c\n\x04keep\x18\x04 \x01(\x08\x12\'\n\x05probe\x18\x05 \x01(\x0b\x32\x18.tunix.platform.v1.Probe\"K\n\x05Probe\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\x05\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x11\n\tprecision\x18\x04 \x01(\t\"<\n\x0c\x46\x65tchRequest\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\x12\x11\n\x04\x62\x61se\x18\x02 \x01(\x06H\x00\x88\x01\x01\x42\x07\n\x05_base\"]\n\rFetchResponse\x12/\n\x08manifest\x18\x01 \x01(\x0b\x32\x1b.tunix.platform.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\n\n\x08response\"E\n\x08Manifest\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tunix.platform.v1.Tensor\x12\r\n\x05\x62\x61ses\x18\x02 \x03(\x06\"F\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x32m\n\x0fVersionsService\x12Z\n\tSubscribe\x12#.tunix.platform.v1.SubscribeRequest\x1a$.tunix.platform.v1.SubscribeResponse(\x01\x30\x01\x32^\n\x0eWeightsService\x12L\n\x05\x46\x65tch\x12\x1f.tunix.platform.v1.FetchRequest\x1a .tunix.platform.v1.FetchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/weights.proto\x12\x11tunix.platform.v1\"\xcc\x01\n\x10SubscribeRequest\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03\x61sk\x18\x03 \x01(\x08\x12\x0f\n\x07joining\x18\x04 \x01(\x08\x12\x15\n\rsource_failed\x18\x05 \x01(\x08\x12\x14\n\x0ctakes_pieces\x18\x06 \x01(\x08\x12\x13\n\x0b\x64ownloading\x18\x07 \x01(\x08\x12\x14\n\x07serving\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0cswap_seconds\x18\t \x01(\x01\x42\n\n\x08_serving\"\xdb\x01\n\x11SubscribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0c\n\x04peer\x18\x03 \x01(\t\x12\x0c\n\x04keep\x18\x04 \x01(\x08\x12\'\n\x05probe\x18\x05 \x01(\x0b\x32\x18.tunix.platform.v1.Probe\x12\x32\n\x08manifest\x18\x06 \x01(\x0b\x32 .tunix.platform.v1.PieceManifest\x12\x14\n\x0cpeer_seconds\x18\x07 \x01(\x01\x12\x14\n\x0cturn_seconds\x18\x08 \x01(\x01\"X\n\rPieceManifest\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0e\n\x06owners\x18\x02 \x03(\t\x12(\n\x06pieces\x18\x03 \x03(\x0b\x32\x18.tunix.platform.v1.Piece\"V\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x03(\x03\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x12\r\n\x05owner\x18\x05 \x01(\x05\"\x9b\x01\n\x12\x46\x65tchPiecesRequest\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12<\n\x06pieces\x18\x02 \x03(\x0b\x32,.tunix.platform.v1.FetchPiecesRequest.Wanted\x1a\x36\n\x06Wanted\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\x12\x11\n\x04\x62\x61se\x18\x02 \x01(\x06H\x00\x88\x01\x01\x42\x07\n\x05_base\"\xba\x01\n\x13\x46\x65tchPiecesResponse\x12I\n\x0b\x64ifferences\x18\x01 \x01(\x0b\x32\x32.tunix.platform.v1.FetchPiecesResponse.DifferencesH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1a;\n\x0b\x44ifferences\x12,\n\x05steps\x18\x01 \x03(\x0b\x32\x1d.tunix.platform.v1.DifferenceB\n\n\x08response\"+\n\nDifference\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\x06\x12\x0f\n\x07patches\x18\x02 \x03(\x0c\"K\n\x05Probe\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\x05\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x11\n\tprecision\x18\x04 \x01(\t\"<\n\x0c\x46\x65tchRequest\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\x12\x11\n\x04\x62\x61se\x18\x02 \x01(\x06H\x00\x88\x01\x01\x42\x07\n\x05_base\"]\n\rFetchResponse\x12/\n\x08manifest\x18\x01 \x01(\x0b\x32\x1b.tunix.platform.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\n\n\x08response\"E\n\x08Manifest\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tunix.platform.v1.Tensor\x12\r\n\x05\x62\x61ses\x18\x02 \x03(\x06\"F\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x32m\n\x0fVersionsService\x12Z\n\tSubscribe\x12#.tunix.platform.v1.SubscribeRequest\x1a$.tunix.platform.v1.SubscribeResponse(\x01\x30\x01\x32o\n\rPiecesService\x12^\n\x0b\x46\x65tchPieces\x12%.tunix.platform.v1.FetchPiecesRequest\x1a&.tunix.platform.v1.FetchPiecesResponse0\x01\x32^\n\x0eWeightsService\x12L\n\x05\x46\x65tch\x12\x1f.tunix.platform.v1.FetchRequest\x1a .tunix.platform.v1.FetchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tunix_common.protos.weights_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SUBSCRIBEREQUEST']._serialized_start=54
-  _globals['_SUBSCRIBEREQUEST']._serialized_end=159
-  _globals['_SUBSCRIBERESPONSE']._serialized_start=161
-  _globals['_SUBSCRIBERESPONSE']._serialized_end=284
-  _globals['_PROBE']._serialized_start=286
-  _globals['_PROBE']._serialized_end=361
-  _globals['_FETCHREQUEST']._serialized_start=363
-  _globals['_FETCHREQUEST']._serialized_end=423
-  _globals['_FETCHRESPONSE']._serialized_start=425
-  _globals['_FETCHRESPONSE']._serialized_end=518
-  _globals['_MANIFEST']._serialized_start=520
-  _globals['_MANIFEST']._serialized_end=589
-  _globals['_TENSOR']._serialized_start=591
-  _globals['_TENSOR']._serialized_end=661
-  _globals['_VERSIONSSERVICE']._serialized_start=663
-  _globals['_VERSIONSSERVICE']._serialized_end=772
-  _globals['_WEIGHTSSERVICE']._serialized_start=774
-  _globals['_WEIGHTSSERVICE']._serialized_end=868
+  _globals['_SUBSCRIBEREQUEST']._serialized_start=55
+  _globals['_SUBSCRIBEREQUEST']._serialized_end=259
+  _globals['_SUBSCRIBERESPONSE']._serialized_start=262
+  _globals['_SUBSCRIBERESPONSE']._serialized_end=481
+  _globals['_PIECEMANIFEST']._serialized_start=483
+  _globals['_PIECEMANIFEST']._serialized_end=571
+  _globals['_PIECE']._serialized_start=573
+  _globals['_PIECE']._serialized_end=659
+  _globals['_FETCHPIECESREQUEST']._serialized_start=662
+  _globals['_FETCHPIECESREQUEST']._serialized_end=817
+  _globals['_FETCHPIECESREQUEST_WANTED']._serialized_start=763
+  _globals['_FETCHPIECESREQUEST_WANTED']._serialized_end=817
+  _globals['_FETCHPIECESRESPONSE']._serialized_start=820
+  _globals['_FETCHPIECESRESPONSE']._serialized_end=1006
+  _globals['_FETCHPIECESRESPONSE_DIFFERENCES']._serialized_start=935
+  _globals['_FETCHPIECESRESPONSE_DIFFERENCES']._serialized_end=994
+  _globals['_DIFFERENCE']._serialized_start=1008
+  _globals['_DIFFERENCE']._serialized_end=1051
+  _globals['_PROBE']._serialized_start=1053
+  _globals['_PROBE']._serialized_end=1128
+  _globals['_FETCHREQUEST']._serialized_start=1130
+  _globals['_FETCHREQUEST']._serialized_end=1190
+  _globals['_FETCHRESPONSE']._serialized_start=1192
+  _globals['_FETCHRESPONSE']._serialized_end=1285
+  _globals['_MANIFEST']._serialized_start=1287
+  _globals['_MANIFEST']._serialized_end=1356
+  _globals['_TENSOR']._serialized_start=1358
+  _globals['_TENSOR']._serialized_end=1428
+  _globals['_VERSIONSSERVICE']._serialized_start=1430
+  _globals['_VERSIONSSERVICE']._serialized_end=1539
+  _globals['_PIECESSERVICE']._serialized_start=1541
+  _globals['_PIECESSERVICE']._serialized_end=1652
+  _globals['_WEIGHTSSERVICE']._serialized_start=1654
+  _globals['_WEIGHTSSERVICE']._serialized_end=1748
 # @@protoc_insertion_point(module_scope)

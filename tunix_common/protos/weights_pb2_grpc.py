@@ -30,7 +30,8 @@ class VersionsServiceServicer:
 
     def Subscribe(self, request_iterator, context):
         """Open for as long as the sampler lives. A request with `ask` is answered by one response, once
-        there is a later version and a source with room. Any request ends the sampler's last download.
+        there is a later version and a source with room. A request without `downloading` ends the
+        sampler's last download.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,8 +85,88 @@ class VersionsService:
             _registered_method=True)
 
 
+class PiecesServiceStub:
+    """Served by each host of the trainer, for its own pieces, and by every sampler that passes weights on.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.FetchPieces = channel.unary_stream(
+                '/tunix.platform.v1.PiecesService/FetchPieces',
+                request_serializer=tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesRequest.SerializeToString,
+                response_deserializer=tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesResponse.FromString,
+                _registered_method=True)
+
+
+class PiecesServiceServicer:
+    """Served by each host of the trainer, for its own pieces, and by every sampler that passes weights on.
+    """
+
+    def FetchPieces(self, request, context):
+        """For each wanted piece in order: either one `differences`, or `chunk`s that add up to its bytes. A
+        sampler that is still downloading answers as the pieces arrive. NOT_FOUND, at any point, if the
+        server does not hold them, or no longer expects to. Each piece that has arrived stays good, provided
+        that its checksum is right.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PiecesServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'FetchPieces': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchPieces,
+                    request_deserializer=tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesRequest.FromString,
+                    response_serializer=tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tunix.platform.v1.PiecesService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tunix.platform.v1.PiecesService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class PiecesService:
+    """Served by each host of the trainer, for its own pieces, and by every sampler that passes weights on.
+    """
+
+    @staticmethod
+    def FetchPieces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tunix.platform.v1.PiecesService/FetchPieces',
+            tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesRequest.SerializeToString,
+            tunix_dot_platform_dot_v1_dot_weights__pb2.FetchPiecesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class WeightsServiceStub:
-    """The trainer's, and every sampler's.
+    """The whole model from one address, for a caller that takes no pieces. It is served by the trainer's
+    host 0, which streams the other hosts' pieces through, and by every sampler that keeps a copy.
     """
 
     def __init__(self, channel):
@@ -102,7 +183,8 @@ class WeightsServiceStub:
 
 
 class WeightsServiceServicer:
-    """The trainer's, and every sampler's.
+    """The whole model from one address, for a caller that takes no pieces. It is served by the trainer's
+    host 0, which streams the other hosts' pieces through, and by every sampler that keeps a copy.
     """
 
     def Fetch(self, request, context):
@@ -130,7 +212,8 @@ def add_WeightsServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WeightsService:
-    """The trainer's, and every sampler's.
+    """The whole model from one address, for a caller that takes no pieces. It is served by the trainer's
+    host 0, which streams the other hosts' pieces through, and by every sampler that keeps a copy.
     """
 
     @staticmethod

@@ -10,6 +10,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor
@@ -17,6 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tunix_common.config import RunConfig
+from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import InputError
 from tunix_common.rpc.auth.guard import Guard, check_exposure, server_credentials
 from tunix_common.rpc.auth.secrets import TokenFile, own_credentials
@@ -125,6 +127,14 @@ class Server:
 
     def drain_on_sigterm(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.draining.set)
+
+
+def reachable_address(address: str, peer: str) -> str:
+    """A caller's listening address. If it stands for every interface, gives the one it called from."""
+    host, _, port = address.rpartition(":")
+    if host not in EVERY_INTERFACE:
+        return address
+    return f"{unquote(peer).partition(':')[2].rpartition(':')[0]}:{port}"
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,11 @@ class Cause(enum.StrEnum):
     WEIGHTS = "weights"
     STALENESS = "staleness"
     COMPILE = "compile"
+    CHECKPOINT = "checkpoint"
     OTHER = "other"
+
+
+CAUSES = tuple(cause.value for cause in Cause)
 
 
 class SpanName(enum.StrEnum):

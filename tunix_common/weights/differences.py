@@ -13,11 +13,6 @@ _BLOCK = 2**20
 _GAP = np.dtype("<u4")
 
 
-def count_patches(size: int) -> int:
-    """How many patches an array of this many elements has: one for each block."""
-    return -(-size // _BLOCK)
-
-
 def share_changed(old: np.ndarray, new: np.ndarray) -> float:
     """Estimates, from a few thousand elements, the share of them that differ."""
     stride = old.size // 4096 | 1

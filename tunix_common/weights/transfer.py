@@ -1,273 +1,246 @@
-"""Sends and receives weights, in full or as differences from those that the receiver holds.
-
-Weights are named by their checksum and never change. What `fetch` returns equals, bit for bit, what
-the trainer described, whoever relayed it and however it was encoded.
-"""
+"""Sends and receives pieces of the weights, each whole or as differences from one that is held."""
 
 import asyncio
-import functools
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
 
 import grpc
-import ml_dtypes
 import numpy as np
 import xxhash
+from google.protobuf.message import Message
 
-from tunix_common.protos import weights_pb2, weights_pb2_grpc
-from tunix_common.protos.weights_pb2 import FetchRequest, FetchResponse, Manifest, Tensor
+from tunix_common.protos import weights_pb2
+from tunix_common.protos.weights_pb2 import (
+    Difference,
+    FetchPiecesRequest,
+    FetchPiecesResponse,
+    Piece,
+    PieceManifest,
+)
+from tunix_common.protos.weights_pb2_grpc import PiecesServiceStub
 from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
-from tunix_common.weights.differences import (
-    apply_patches,
-    count_patches,
-    make_patches,
-    share_changed,
+from tunix_common.weights.differences import apply_patches
+from tunix_common.weights.pieces import (
+    DTYPES,
+    BadWeights,
+    HeldPieces,
+    aligned_empty,
+    assemble,
+    by_tensor,
+    bytes_of,
+    checksum_of,
+    in_thread,
+    place_of,
 )
 
-_SERVICE = weights_pb2.DESCRIPTOR.services_by_name["WeightsService"].full_name
 _CHUNK_BYTES = 2**20
-_ALIGNMENT = 64
-_MOST_DIFFERENCES = 8
-# Past this share of changed elements, coding a difference costs more time than sending it saves.
-_MOST_CHANGED = 0.25
-_DTYPES: dict[str, np.dtype] = {
-    "float32": np.dtype("<f4"),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
-
-_Read = Callable[[], Awaitable[FetchResponse]]
+_CHUNK_FIELD = 2  # In the responses of both `FetchPieces` and `Fetch`.
 
 
-class BadWeights(Exception):
-    """Weights are incomplete, damaged, or do not fit the model. The current ones keep serving."""
+class PieceServer:
+    """Serves `FetchPieces`, on each host of the trainer and on samplers that pass weights on.
 
-
-@dataclass(frozen=True)
-class Difference:
-    """The lossless, compressed change from one published set of weights to the next."""
-
-    base: int
-    """The checksum of the weights that it applies to."""
-    patches: Sequence[Sequence[bytes]]
-    """For each tensor, one patch for each block of its elements. See `differences.py`."""
-
-    @property
-    def size(self) -> int:
-        return sum(len(patch) for patches in self.patches for patch in patches)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """One version's tensors in host memory, under Hugging Face's names.
-
-    `entries` has each tensor's name, type, shape and checksum, in the order in which they are sent.
-    """
-
-    entries: Sequence[Tensor]
-    tensors: Mapping[str, np.ndarray]
-    differences: Sequence[Difference] = ()
-    """The last few steps to these weights, oldest first, for samplers that skipped versions."""
-
-    @functools.cached_property
-    def checksum(self) -> int:
-        return _checksum_of_all(self.entries)
-
-    @property
-    def size(self) -> int:
-        return sum(array.nbytes for array in self.tensors.values())
-
-
-def describe(tensors: Mapping[str, np.ndarray]) -> Weights:
-    """Makes `Weights` of these tensors, by computing their checksums."""
-    tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
-    entries = [
-        Tensor(name=name, dtype=array.dtype.name, shape=array.shape, checksum=_checksum(array))
-        for name, array in tensors.items()
-    ]
-    return Weights(entries, tensors)
-
-
-def with_difference(new: Weights, old: Weights, *, always: bool = False) -> Weights:
-    """Adds the difference from `old`, if few enough elements have changed or with `always`."""
-    pairs = [(old.tensors[name], array) for name, array in new.tensors.items()]
-    changed = sum(share_changed(*pair) * pair[0].nbytes for pair in pairs)
-    if changed > _MOST_CHANGED * new.size and not always:
-        return new
-    with ThreadPoolExecutor() as threads:
-        difference = Difference(old.checksum, list(threads.map(lambda p: make_patches(*p), pairs)))
-    return _remember(new, [*old.differences, difference])
-
-
-def _remember(weights: Weights, differences: Sequence[Difference]) -> Weights:
-    """Attaches the latest differences, as many as are clearly cheaper than a full copy."""
-    kept = list(differences[-_MOST_DIFFERENCES:])
-    while len(kept) > 1 and sum(difference.size for difference in kept) > weights.size / 2:
-        del kept[0]
-    return replace(weights, differences=kept)
-
-
-class WeightsServer:
-    """Serves `WeightsService.Fetch` for one version, on the trainer and on samplers that relay it.
-
-    Assign `weights` to replace that version. A download that has begun finishes with the old one.
+    A call that has begun is finished, even if its version is dropped from `versions` meanwhile.
     """
 
     def __init__(self) -> None:
-        self.weights: Weights | None = None
+        self.versions: dict[int, HeldPieces] = {}
         self.sent_bytes = 0
 
     def add_to(self, server: Server) -> None:
-        def register(weights_server: WeightsServer, server: grpc.aio.Server) -> None:
-            # With no serializer, since `Fetch` yields bytes.
-            handler: grpc.RpcMethodHandler[FetchRequest, bytes]
-            handler = grpc.unary_stream_rpc_method_handler(
-                weights_server.Fetch, FetchRequest.FromString
-            )
-            service = grpc.method_handlers_generic_handler(_SERVICE, {"Fetch": handler})
-            server.add_generic_rpc_handlers([service])
+        add_byte_stream(server, "PiecesService", self.FetchPieces, FetchPiecesRequest)
 
-        server.add(self, register, weights_pb2.DESCRIPTOR)
-
-    async def Fetch(
-        self, request: FetchRequest, context: grpc.aio.ServicerContext
+    async def FetchPieces(
+        self, request: FetchPiecesRequest, context: grpc.aio.ServicerContext
     ) -> AsyncIterator[bytes]:
-        if self.weights is None or self.weights.checksum != request.checksum:
+        held = self.versions.get(request.version)
+        if held is None or not held.expected.issuperset(one.checksum for one in request.pieces):
             await context.abort(grpc.StatusCode.NOT_FOUND, "These weights are not held here.")
-        base = request.base if request.HasField("base") else None
-        with recorder.span("weights_send"):
-            for response in _responses(self.weights, base):
-                self.sent_bytes += len(response)
-                yield response
+        with recorder.span("weights_send", f"version {request.version}"):
+            try:
+                for wanted in request.pieces:
+                    for response in await _responses(held, wanted):
+                        self.sent_bytes += len(response)
+                        yield response
+            except BadWeights as error:
+                await context.abort(
+                    grpc.StatusCode.NOT_FOUND, f"This sampler has no copy: {error}."
+                )
 
 
-def _responses(weights: Weights, base: int | None) -> Iterator[bytes]:
-    steps = list(itertools.dropwhile(lambda step: step.base != base, weights.differences))
-    manifest = Manifest(tensors=weights.entries, bases=[step.base for step in steps])
-    yield FetchResponse(manifest=manifest).SerializeToString()
-    if steps:
-        yield from (_chunk(patch) for step in steps for own in step.patches for patch in own)
-        return
-    for data in map(_bytes_of, weights.tensors.values()):
-        for start in range(0, len(data), _CHUNK_BYTES):
-            yield _chunk(data[start : start + _CHUNK_BYTES].data)
+async def _responses(held: HeldPieces, wanted: FetchPiecesRequest.Wanted) -> Iterator[bytes]:
+    # Differences are passed on as soon as they arrive, before this process has applied them.
+    history = await held.until(wanted.checksum, held.histories)
+    if wanted.HasField("base"):
+        steps = list(itertools.dropwhile(lambda step: step.base != wanted.base, history))
+        if steps:
+            return iter([FetchPiecesResponse(differences={"steps": steps}).SerializeToString()])
+    return chunks_of(await held.until(wanted.checksum, held.arrays))
 
 
-def _chunk(data: bytes | memoryview) -> bytes:
-    """`FetchResponse(chunk=data)`, serialized. Protobuf's own copies would halve the rate."""
-    header, length = bytearray([FetchResponse.CHUNK_FIELD_NUMBER << 3 | 2]), len(data)
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    header.append(length)
-    return b"".join([header, data])
+def chunks_of(array: np.ndarray) -> Iterator[bytes]:
+    """Serialized responses whose `chunk`s are the array. Protobuf's own copies would halve the rate."""
+    data = bytes_of(array)
+    for start in range(0, len(data), _CHUNK_BYTES):
+        chunk = data[start : start + _CHUNK_BYTES]
+        header, length = bytearray([_CHUNK_FIELD << 3 | 2]), len(chunk)
+        while length > 0x7F:
+            header.append(length & 0x7F | 0x80)
+            length >>= 7
+        header.append(length)
+        yield b"".join([header, chunk.data])
 
 
-async def fetch(
-    source: weights_pb2_grpc.WeightsServiceStub,
-    checksum: int,
-    shapes: Mapping[str, tuple[int, ...]],
-    base: Weights | None = None,
-    *,
-    patience: float | None = None,
-) -> Weights:
-    """Returns the weights with this checksum, which must have exactly these tensors.
+def add_byte_stream(
+    server: Server, service: str, method: Callable[..., Any], request: type[Message]
+) -> None:
+    """Serves a call of `weights.proto` whose method yields responses that are already serialized."""
+    name = weights_pb2.DESCRIPTOR.services_by_name[service].full_name
+    handler: grpc.RpcMethodHandler[Any, bytes]
+    handler = grpc.unary_stream_rpc_method_handler(method, request.FromString)
+    handlers = [grpc.method_handlers_generic_handler(name, {method.__name__: handler})]
+    server.add(
+        method, lambda _, inner: inner.add_generic_rpc_handlers(handlers), weights_pb2.DESCRIPTOR
+    )
 
-    They have `differences` only if they came that way. Raises TimeoutError if the source is silent
-    for `patience` seconds.
+
+class Download:
+    """Gathers one version's pieces, from as many sources as it takes.
+
+    A source that fails costs only the pieces that it had not yet supplied.
     """
-    call = source.Fetch(FetchRequest(checksum=checksum, base=base.checksum if base else None))
 
-    async def read() -> FetchResponse:
-        async with asyncio.timeout(patience):
-            response = await call.read()
+    def __init__(self, version: int, manifest: PieceManifest, base: "Download | None") -> None:
+        """`base` is an earlier download that is complete. Pieces may come as differences from it."""
+        self.version = version
+        self.manifest = manifest
+        self.held = HeldPieces(piece.checksum for piece in manifest.pieces)
+        self.whole_bytes = 0
+        """The size of the pieces that did not come as differences."""
+        self._dtype = DTYPES[manifest.dtype]
+        self._base = base.held if base else HeldPieces(())
+        self._base_at = {place_of(p): p.checksum for p in base.manifest.pieces} if base else {}
+        for unchanged in self.held.expected & self._base.arrays.keys():
+            self.held.histories[unchanged] = self._base.histories[unchanged]
+            self.held.add_array(unchanged, self._base.arrays[unchanged])
+
+    @property
+    def missing(self) -> list[Piece]:
+        """In the manifest's order. Of pieces with equal bytes, only the first."""
+        first: dict[int, Piece] = {}
+        for piece in self.manifest.pieces:
+            if piece.checksum not in self.held.arrays:
+                first.setdefault(piece.checksum, piece)
+        return list(first.values())
+
+    @property
+    def is_in_full(self) -> bool:
+        """Whether most of it came whole."""
+        return 2 * self.whole_bytes > sum(array.nbytes for array in self.held.arrays.values())
+
+    def drop_base(self) -> None:
+        """Call this once nothing is missing, or each download would keep all earlier ones alive."""
+        self._base, self._base_at = HeldPieces(()), {}
+
+    async def fetch(
+        self, source: grpc.aio.Channel, pieces: Sequence[Piece], patience: float | None = None
+    ) -> None:
+        """Gets these pieces from one source. Raises TimeoutError after `patience` silent seconds."""
+        bases = [self._base_at.get(place_of(piece)) for piece in pieces]
+        call = PiecesStream(source, self.version, pieces, bases, patience)
+        patching = []
+        try:
+            for piece, base in zip(pieces, bases, strict=True):
+                received = await call.read_piece(piece, self._dtype)
+                if isinstance(received, np.ndarray):
+                    self.whole_bytes += received.nbytes
+                    self.held.add_array(piece.checksum, received)
+                    continue
+                if base is None or not received or received[0].base != base:
+                    raise BadWeights(f"a difference of {piece.tensor} is from another base")
+                history = [*self._base.histories[base], *received]
+                self.held.add_history(piece.checksum, history, self._base.arrays[base].nbytes)
+                patching.append(asyncio.create_task(self._patch(piece, base, received)))
+            await asyncio.gather(*patching)
+        finally:
+            call.cancel()
+            for task in patching:
+                task.cancel()
+            await asyncio.gather(*patching, return_exceptions=True)
+
+    async def _patch(self, piece: Piece, base: int, steps: Sequence[Difference]) -> None:
+        array = await in_thread(_patched, piece, self._base.arrays[base], steps)
+        self.held.add_array(piece.checksum, array)
+
+    async def tensors(self) -> AsyncGenerator[tuple[str, np.ndarray], None]:
+        """Yields each whole tensor as soon as its pieces are there, while `fetch` goes on."""
+        for name, pieces in by_tensor(self.manifest).items():
+            arrays = [await self.held.until(piece.checksum, self.held.arrays) for piece in pieces]
+            yield name, await in_thread(assemble, pieces, arrays)
+
+
+class PiecesStream:
+    """The client's end of one `FetchPieces` call. Read its pieces in the order of the request."""
+
+    def __init__(
+        self,
+        source: grpc.aio.Channel,
+        version: int,
+        pieces: Sequence[Piece],
+        bases: Sequence[int | None] = (),
+        patience: float | None = None,
+    ) -> None:
+        wanted = [
+            FetchPiecesRequest.Wanted(checksum=piece.checksum, base=base)
+            for piece, base in itertools.zip_longest(pieces, bases)
+        ]
+        request = FetchPiecesRequest(version=version, pieces=wanted)
+        self._call = PiecesServiceStub(source).FetchPieces(request)
+        self._patience = patience
+
+    async def read_piece(self, piece: Piece, dtype: np.dtype) -> np.ndarray | list[Difference]:
+        """Either the piece's flat array, which has been checked, or its differences."""
+        response = await self._read()
+        if response.HasField("differences"):
+            return list(response.differences.steps)
+        array = aligned_empty(math.prod(piece.shape), dtype)
+        rest, digest = bytes_of(array), xxhash.xxh3_64()
+        while True:
+            chunk = response.chunk
+            if not 0 < len(chunk) <= len(rest):
+                raise BadWeights(f"a piece of {piece.tensor} does not have {array.nbytes} bytes")
+            digest.update(chunk)
+            rest[: len(chunk)] = np.frombuffer(chunk, np.uint8)
+            if not len(rest := rest[len(chunk) :]):
+                break
+            response = await self._read()
+        if digest.intdigest() != piece.checksum:
+            raise BadWeights(f"a piece of {piece.tensor} has a wrong checksum")
+        return array
+
+    async def _read(self) -> FetchPiecesResponse:
+        async with asyncio.timeout(self._patience):
+            response = await self._call.read()
         if response is grpc.aio.EOF:
             raise BadWeights("the stream ended early")
         return response
 
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+def _patched(piece: Piece, base: np.ndarray, steps: Sequence[Difference]) -> np.ndarray:
+    # The engine and other samplers may still be reading the base.
+    array = aligned_empty(base.size, base.dtype)
+    bytes_of(array)[:] = bytes_of(base)
     try:
-        manifest = (await read()).manifest
-        _check_manifest(manifest, checksum, shapes)
-        if not manifest.bases:
-            tensors = {entry.name: await _read_tensor(read, entry) for entry in manifest.tensors}
-            return Weights(manifest.tensors, tensors)
-        if base is None or manifest.bases[0] != base.checksum:
-            raise BadWeights("the difference is from weights that this sampler does not hold")
-        differences = [await _read_difference(read, manifest, one) for one in manifest.bases]
-    finally:
-        call.cancel()
-    return await asyncio.to_thread(_patched, base, manifest.tensors, differences)
-
-
-def _check_manifest(
-    manifest: Manifest, checksum: int, shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    if missing := shapes.keys() - {entry.name for entry in manifest.tensors}:
-        raise BadWeights(f"the tensor {min(missing)} is missing")
-    for entry in manifest.tensors:
-        if shapes.get(entry.name) != tuple(entry.shape) or entry.dtype not in _DTYPES:
-            raise BadWeights(
-                f"the model has no {entry.dtype} tensor {entry.name} of shape {entry.shape}"
-            )
-    if _checksum_of_all(manifest.tensors) != checksum:
-        raise BadWeights("these are not the weights that the trainer named")
-
-
-async def _read_tensor(read: _Read, entry: Tensor) -> np.ndarray:
-    array = _aligned_empty(entry.shape, _DTYPES[entry.dtype])
-    rest, digest = _bytes_of(array), xxhash.xxh3_64()
-    while len(rest):
-        chunk = (await read()).chunk
-        if not 0 < len(chunk) <= len(rest):
-            raise BadWeights(f"the tensor {entry.name} does not have {array.nbytes} bytes")
-        digest.update(chunk)
-        rest[: len(chunk)] = np.frombuffer(chunk, np.uint8)
-        rest = rest[len(chunk) :]
-    if digest.intdigest() != entry.checksum:
-        raise BadWeights(f"the tensor {entry.name} has a wrong checksum")
+        for step in steps:
+            apply_patches(array, step.patches)
+    except ValueError as error:
+        raise BadWeights(f"a piece of {piece.tensor}: {error}") from error
+    if checksum_of(array) != piece.checksum:
+        raise BadWeights(f"a piece of {piece.tensor} has a wrong checksum")
     return array
-
-
-def _aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """An array aligned to 64 bytes, which JAX on a CPU can use without copying it."""
-    size = math.prod(shape) * dtype.itemsize
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
-async def _read_difference(read: _Read, manifest: Manifest, base: int) -> Difference:
-    counts = [count_patches(math.prod(entry.shape)) for entry in manifest.tensors]
-    return Difference(base, [[(await read()).chunk for _ in range(count)] for count in counts])
-
-
-def _patched(base: Weights, entries: Sequence[Tensor], differences: list[Difference]) -> Weights:
-    def patch(index: int, entry: Tensor) -> tuple[str, np.ndarray]:
-        # The engine and other samplers may still be reading the base.
-        array = base.tensors[entry.name].copy()
-        try:
-            for difference in differences:
-                apply_patches(array, difference.patches[index])
-        except ValueError as error:
-            raise BadWeights(f"the tensor {entry.name}: {error}") from error
-        if _checksum(array) != entry.checksum:
-            raise BadWeights(f"the tensor {entry.name} has a wrong checksum")
-        return entry.name, array
-
-    with ThreadPoolExecutor() as threads:
-        tensors = dict(threads.map(patch, range(len(entries)), entries))
-    return _remember(Weights(entries, tensors), [*base.differences, *differences])
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _checksum(array: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(_bytes_of(array).data)
-
-
-def _checksum_of_all(entries: Sequence[Tensor]) -> int:
-    return _checksum(np.array([entry.checksum for entry in entries], "<u8"))

@@ -15,6 +15,7 @@ _SUBJECTS = {
     Cause.WEIGHTS: "the weights to reach the samplers",
     Cause.STALENESS: "groups that may not start yet",
     Cause.COMPILE: "compilation",
+    Cause.CHECKPOINT: "checkpoints",
     Cause.OTHER: "the broker and the rollout workers",
 }
 
@@ -43,6 +44,8 @@ def advise(
         return f"{fact}: {scale}."
     if cause == Cause.COMPILE:
         return f"{fact}: that should end after warm-up, and more replicas will not help."
+    if cause == Cause.CHECKPOINT:
+        return f"{fact}: raise `train.checkpoint_every`, or save them to a faster place."
     if cause == Cause.OTHER:
         return f"{fact}: more replicas will not help, so check the broker's disk and the network."
     at_bound = pipeline["depth"] in ("auto", pipeline["max_staleness"])
@@ -94,6 +97,8 @@ def _what_to_scale(
     ):
         kind = "environment Deployment" if environment in hosted else "servers"
         return f"scale the {kind} of `{environment}`"
-    if cause != Cause.COMPILE and (situation["workers_full"] >= 0.5 or saturated["rollout"]):
+    if cause not in (Cause.COMPILE, Cause.CHECKPOINT) and (
+        situation["workers_full"] >= 0.5 or saturated["rollout"]
+    ):
         return "scale the rollout Deployment, whose workers have no room"
     return None

@@ -25,7 +25,7 @@ def critical_path(store: RunStore, step: int, since: float, closed: float) -> li
         started = awaited["started"]
         path = clip(_activity(store, awaited), started, awaited["ended"]) + path
         # Its group started either when a version was published, or when another group made room.
-        published = reports.published_at(awaited["version"])
+        published = _last_published(store, awaited["version"], started)
         earlier = reports.last_to_end_besides(awaited["group_id"], started)
         if earlier and earlier["ended"] <= max(published, started - _PROMPT_SECONDS):
             earlier = None
@@ -35,6 +35,14 @@ def critical_path(store: RunStore, step: int, since: float, closed: float) -> li
             break
         awaited = earlier
     return clip(path, since, closed)
+
+
+def _last_published(store: RunStore, version: int, before: float) -> float:
+    """When the newest version before this time was published. A group's own may be an older one."""
+    published = store.reports.published_at(version)
+    while 0 < (later := store.reports.published_at(version + 1)) <= before:
+        version, published = version + 1, later
+    return published
 
 
 def _activity(store: RunStore, row: Row) -> list[Stretch]:

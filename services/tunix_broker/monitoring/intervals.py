@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tunix_common.protos.episode_pb2 import Span
-from tunix_common.telemetry.names import Cause, Detail, SpanName
-
-CAUSES = tuple(cause.value for cause in Cause)
+from tunix_common.telemetry.names import CAUSES, Cause, Detail, SpanName
 
 Interval = tuple[float, float]
 

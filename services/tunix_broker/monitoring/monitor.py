@@ -21,7 +21,7 @@ from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import StepApplied
 from tunix_common.protos.episode_pb2 import Span
 from tunix_common.protos.telemetry_pb2 import ReportRequest
-from tunix_common.telemetry.names import Cause, Detail, Gauge
+from tunix_common.telemetry.names import CAUSES, Cause, Detail, Gauge
 
 _MAX_UNSAVED = 50_000
 _MAX_PATH = 10_000
@@ -126,8 +126,8 @@ class Monitor:
         if not spans or not all(math.isfinite(span.start + span.end) for span in spans):
             return None, []
         whole, *work = spans
-        busy = [(span.start, span.end) for span in work if span.name != Cause.COMPILE]
-        compiles = [Stretch(s.start, s.end, Cause.COMPILE) for s in work if s.name == Cause.COMPILE]
+        busy = [(span.start, span.end) for span in work if span.name not in CAUSES]
+        own = [Stretch(s.start, s.end, s.name, s.detail) for s in work if s.name in CAUSES]
         # An episode that finds no sampler cannot know that one is still compiling.
         starting = [
             [
@@ -138,7 +138,7 @@ class Monitor:
             ]
             for sampler in self.of("sampler")
         ]
-        idle = explain(gaps(whole.start, whole.end, busy), compiles, *starting, self._path)
+        idle = explain(gaps(whole.start, whole.end, busy), own, *starting, self._path)
         return whole.end - whole.start, idle
 
     def _sampler_time(self, until: float) -> dict[str, dict[str, Any]]:

@@ -12,7 +12,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
@@ -23,7 +22,6 @@ from tunix_broker.monitoring.views import read_view
 from tunix_broker.run import Run
 from tunix_broker.store.span_store import SpanWriter, StoredSpan
 from tunix_common.config import RunConfig
-from tunix_common.config.network import EVERY_INTERFACE
 from tunix_common.errors import InputError
 from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.protos.telemetry_pb2 import (
@@ -32,7 +30,7 @@ from tunix_common.protos.telemetry_pb2 import (
     ReportRequest,
     ReportResponse,
 )
-from tunix_common.rpc.server import Server
+from tunix_common.rpc.server import Server, reachable_address
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Gauge
 
@@ -136,8 +134,8 @@ class TelemetryService(telemetry_pb2_grpc.TelemetryServiceServicer):
     async def Report(self, request: ReportRequest, context: Context) -> ReportResponse:
         response = ReportResponse(time=time.time())
         if request.replica and self._config.telemetry.enabled:
-            request.address = _reachable(request.address, context.peer())
-            request.metrics_address = _reachable(request.metrics_address, context.peer())
+            request.address = reachable_address(request.address, context.peer())
+            request.metrics_address = reachable_address(request.metrics_address, context.peer())
             self._monitor.hear(request)
         return response
 
@@ -166,11 +164,3 @@ def _next_batch(items: Iterator[dict[str, Any]]) -> list[str]:
         batch.append(json.dumps(item))
         size += len(batch[-1])
     return batch
-
-
-def _reachable(address: str, peer: str) -> str:
-    """In an address that stands for every interface, puts the one from which the call came."""
-    host, _, port = address.rpartition(":")
-    if host not in EVERY_INTERFACE:
-        return address
-    return f"{unquote(peer).partition(':')[2].rpartition(':')[0]}:{port}"

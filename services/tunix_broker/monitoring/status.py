@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from tunix_broker.monitoring.advice import advise
-from tunix_broker.monitoring.intervals import CAUSES
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import read_note
+from tunix_common.telemetry.names import CAUSES
 
 _RECENT_STEPS = 10
 _STALE_SECONDS = 15
@@ -94,7 +94,11 @@ def _add(parts: Sequence[dict[str, Any]], busy: str) -> tuple[float, float, dict
     """The seconds, the busy share and the idle seconds of several periods together."""
     seconds = sum(part["seconds"] for part in parts)
     share = sum(part[busy] * part["seconds"] for part in parts) / seconds
-    return seconds, share, {cause: sum(part["idle"][cause] for part in parts) for cause in CAUSES}
+    return (
+        seconds,
+        share,
+        {cause: sum(part["idle"].get(cause, 0) for part in parts) for cause in CAUSES},
+    )
 
 
 def _mix(store: RunStore, environments: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:

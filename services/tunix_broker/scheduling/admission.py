@@ -23,6 +23,8 @@ class Admission:
     wait_for_stragglers: bool
     last_step: int | None = None
     published: int = 0
+    served: int | None = None
+    """The version that every sampler has reached, once the trainer has said so."""
     open_step: int = 1
     """The step that finished groups join. Earlier ones are closed, though perhaps not published."""
     joined: int = 0
@@ -31,6 +33,9 @@ class Admission:
     """The due step of each started group that has not joined one."""
     finished: set[int] = field(default_factory=set)
     """Those of them whose episodes have all ended."""
+
+    def __post_init__(self) -> None:
+        self._latest_due = max(self.due.values(), default=0)
 
     @property
     def _places_taken(self) -> int:
@@ -47,10 +52,19 @@ class Admission:
         places_left = self.size * (self.last_step - self.published)
         return not self.held_by_depth and self._places_taken < places_left
 
-    def start(self, group: int) -> int:
-        """Starts a group at the published version, and returns its due step."""
-        self.due[group] = self.published + self.max_staleness + 1
-        return self.due[group]
+    def start(self, group: int) -> tuple[int, int]:
+        """Starts a group, and returns its version and its due step.
+
+        The version is the one that the samplers have reached, so that the group need not wait for the
+        newest weights, unless that would make it due before it can have a place.
+        """
+        first_with_room = self.published + self._places_taken // self.size + 1
+        # No group is due before an older one, which `join_next` relies on.
+        earliest_due = max(first_with_room, self._latest_due)
+        served = self.published if self.served is None else self.served
+        version = min(max(served, earliest_due - self.max_staleness - 1, 0), self.published)
+        self.due[group] = self._latest_due = version + self.max_staleness + 1
+        return version, self.due[group]
 
     def finish(self, group: int) -> None:
         self.finished.add(group)

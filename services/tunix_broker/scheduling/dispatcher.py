@@ -89,14 +89,15 @@ class Dispatcher:
         if not (self._admission.can_start and self.tasks_left):
             return None
         environment, task = self.mix.next()
+        version, due = self._admission.start(self._next_id)
         return Group(
             self._next_id,
             environment,
             task,
             seed=zlib.crc32(f"{self._config.seed} {self._next_id}".encode()) >> 1,
             size=self._config.rollout.group_size,
-            version=self._admission.published,
-            due=self._admission.start(self._next_id),
+            version=version,
+            due=due,
         )
 
     def _give_up_if_hopeless(self, group: Group) -> bool:

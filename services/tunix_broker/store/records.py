@@ -20,7 +20,7 @@ class Group:
     seed: int
     size: int
     version: int
-    """The published version at its first lease. None of its tokens is older."""
+    """None of its tokens is older. It is the published version at its start, or an earlier one."""
     due: int | None = None
     """For a training group: the last step that it may train in."""
     evaluation: int | None = None

@@ -10,7 +10,8 @@ const EPISODES_HEIGHT = 260;
 // These run beside a service's own work, and are drawn as a strip beneath it.
 const BACKGROUND = {
   weights_gather: "weights", weights_send: "weights", weights_download: "weights",
-  weights_load: "weights", checkpoint_write: "other", compile: "compile",
+  weights_load: "weights", checkpoint: "checkpoint", checkpoint_write: "other",
+  compile: "compile",
 };
 
 const canvas = byId("timeline");

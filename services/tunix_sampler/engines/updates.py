@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
-from tunix_common.weights.transfer import BadWeights
+from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import Tensors
 
 

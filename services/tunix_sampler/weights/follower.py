@@ -1,33 +1,40 @@
-"""Keeps the engine at the trainer's newest version. It downloads while the engine serves.
+"""Keeps the engine's weights close to the trainer's. It downloads and stages while the engine serves.
 
-A sampler asks for a version only when it is done with the last, so a slow one skips some. An update
-that is not whole and intact is refused, and the old version keeps serving.
+The three stages of an update overlap, piece by piece: the download, passing it on to another sampler,
+and staging on the engine's devices. An update that is not whole and intact is refused, and the old
+version keeps serving.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator
 
 import grpc
+import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.errors import Mismatch
+from tunix_common.errors import InputError, Mismatch, first_cause
 from tunix_common.protos.broker_pb2 import ReportMismatchRequest
 from tunix_common.protos.broker_pb2_grpc import BrokerServiceStub
 from tunix_common.protos.weights_pb2 import Probe, SubscribeRequest, SubscribeResponse
-from tunix_common.protos.weights_pb2_grpc import VersionsServiceStub, WeightsServiceStub
+from tunix_common.protos.weights_pb2_grpc import VersionsServiceStub
 from tunix_common.rpc.channels import connect, reconnecting
+from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Gauge, SpanName
-from tunix_common.weights.transfer import BadWeights, Weights, WeightsServer, fetch
+from tunix_common.weights.pieces import BadWeights, check_manifest, in_thread
+from tunix_common.weights.transfer import Download, PieceServer
+from tunix_common.weights.whole_model import WholeModel, WholeModelServer
 from tunix_sampler.engines.base import Engine
-from tunix_sampler.engines.updates import one_by_one
 from tunix_sampler.weights.join_check import TOLERANCES, check_engine
+from tunix_sampler.weights.pacing import Pacing
 from tunix_sampler.weights.peers import Peers
 
 _PEER_SILENCE_SECONDS = 5
+_RETRY_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 _Trainer = Stream[SubscribeRequest, SubscribeResponse]
@@ -36,27 +43,38 @@ _Trainer = Stream[SubscribeRequest, SubscribeResponse]
 class WeightFollower:
     """Subscribes to the trainer's versions, and loads each one that it is offered into the engine.
 
-    The trainer's offer says where to download: from the trainer or from another sampler. On the
-    first offer, the engine's logprobs are compared with the trainer's (`join_check`) before the
-    sampler takes any work.
+    The trainer's offer says where to download: from its hosts or from another sampler. On the first
+    offer, the engine's logprobs are compared with the trainer's (`join_check`) before the sampler
+    takes any work.
     """
 
     def __init__(self, config: RunConfig, engine: Engine, address: str) -> None:
         """`address` is where this sampler listens."""
-        self.version = 0
-        self.weights_server = WeightsServer()
-        """Holds the last download, as the base of the next difference or for other samplers."""
+        self.pacing = Pacing(engine)
+        self.server = PieceServer()
         self.joined = asyncio.Event()
         """Set once the engine holds the published weights and agrees with the trainer."""
         self._config = config
         self._engine = engine
         self._peers = Peers(config, address)
+        self._kept: Download | None = None
+        """The last download, as the base of the next difference or for other samplers."""
+        self._whole_models: list[WholeModel] = []
         self._changed = asyncio.Condition()
         recorder.gauge(Gauge.VERSION, lambda: self.version)
+
+    def add_to(self, server: Server) -> None:
+        self.server.add_to(server)
+        WholeModelServer(lambda: self._whole_models).add_to(server)
+
+    @property
+    def version(self) -> int:
+        return self.pacing.version
 
     async def reach(self, version: int) -> None:
         """Returns once the engine serves this version or a later one."""
         if self.version < version:
+            self.pacing.needed = max(self.pacing.needed, version)
             async with self._changed:
                 await self._changed.wait_for(lambda: self.version >= version)
 
@@ -75,87 +93,150 @@ class WeightFollower:
 
     async def _follow(self, channel: grpc.aio.Channel) -> None:
         stream: _Trainer = Stream(VersionsServiceStub(channel).Subscribe())
-        failed = False
         try:
             while True:
-                joining = not self.joined.is_set()
-                request = self._report_of(self.version)
-                request.ask, request.joining, request.source_failed = True, joining, failed
+                await stream.send(self._report(self.version))
+                await self.pacing.before_download()
+                request = self._report(self.version)
+                request.ask, request.joining = True, not self.joined.is_set()
+                request.swap_seconds = self.pacing.swap_seconds
                 offer = await stream.ask(request)
-                if offer.version > self.version:
-                    failed = not await self._load_version(offer, stream, channel)
-                else:
-                    failed = False
-                if joining and not failed:
+                if not offer.HasField("manifest"):
+                    raise InputError("The trainer runs an earlier release. Upgrade it first.")
+                is_loaded = offer.version <= self.version or await self._load(
+                    offer, stream, channel
+                )
+                if request.joining and is_loaded:
                     await self._join(offer.probe)
         finally:
             stream.close()
 
-    def _report_of(self, version: int) -> SubscribeRequest:
-        """Tells the trainer which version this sampler holds, and whether it can pass it on."""
+    def _report(self, version: int) -> SubscribeRequest:
+        """Tells the trainer which version this sampler can pass on, and which it serves."""
         # Before its first download a sampler has nothing to pass on, but soon will.
-        passes_on = self.weights_server.weights is not None or version == 0
-        return SubscribeRequest(version=version, address=self._peers.own if passes_on else "")
+        passes_on = version in self.server.versions or version == 0
+        return SubscribeRequest(
+            version=version,
+            address=self._peers.own if passes_on else "",
+            takes_pieces=True,
+            serving=self.version if self.joined.is_set() else None,
+        )
 
-    async def _load_version(
+    async def _load(
         self, offer: SubscribeResponse, stream: _Trainer, trainer: grpc.aio.Channel
     ) -> bool:
         """Loads the version that is offered, and returns whether that worked."""
-        start, source = time.monotonic(), offer.peer or "the trainer"
+        start = time.monotonic()
         try:
-            with recorder.span("weights_download", f"version {offer.version}"):
-                weights = await self._download(offer, trainer)
-        except (grpc.aio.AioRpcError, TimeoutError) as error:
-            # NOT_FOUND means that the source has already replaced this version with a newer one.
-            moved_on = (
-                isinstance(error, grpc.aio.AioRpcError)
-                and error.code() == grpc.StatusCode.NOT_FOUND
-            )
-            if not offer.peer and not moved_on:
-                raise
-            _log.info("%s did not supply version %d", source, offer.version)
+            await in_thread(check_manifest, offer.manifest, self._engine.shapes)
+            download = Download(offer.version, offer.manifest, self._kept)
+            async with asyncio.TaskGroup() as tasks:
+                fetching = tasks.create_task(self._download(offer, download, stream, trainer))
+                with recorder.span(SpanName.WEIGHTS_LOAD, f"version {offer.version}"):
+                    await self._engine.update(offer.version, self._paced(download, offer))
+        except Exception as errors:
+            await self._give_up(offer, errors, stream)
             return False
-        except BadWeights as error:
-            await self._refuse(offer, error)
-            return False
-        self.weights_server.weights = weights if offer.keep or self._peers.own else None
-        await stream.send(self._report_of(offer.version))
-        try:
-            with recorder.span(SpanName.WEIGHTS_LOAD, f"version {offer.version}"):
-                await self._engine.update(offer.version, one_by_one(weights.tensors))
-        except BadWeights as error:
-            await self._refuse(offer, error)
-            return False
-        self.version = offer.version
-        form = "as a difference" if weights.differences else "in full"
-        seconds = time.monotonic() - start
+        self.pacing.switched(offer.version)
         _log.info(
-            "serving version %d, from %s, %s, after %.2f s", self.version, source, form, seconds
+            "serving version %d, from %s, %s, after %.2f s",
+            offer.version,
+            fetching.result(),
+            "in full" if download.is_in_full else "as a difference",
+            time.monotonic() - start,
         )
         async with self._changed:
             self._changed.notify_all()
         return True
 
-    async def _download(self, offer: SubscribeResponse, trainer: grpc.aio.Channel) -> Weights:
-        base, shapes = self.weights_server.weights, self._engine.shapes
-        if base and base.checksum == offer.checksum:
-            return base
-        if not offer.peer:
-            return await fetch(WeightsServiceStub(trainer), offer.checksum, shapes, base)
+    async def _paced(
+        self, download: Download, offer: SubscribeResponse
+    ) -> AsyncIterator[tuple[str, np.ndarray]]:
+        """The engine switches when this ends."""
+        start = time.monotonic()
+        async for tensor in download.tensors():
+            yield tensor
+        await self.pacing.before_switch(time.monotonic() - start, offer.turn_seconds)
+
+    async def _download(
+        self,
+        offer: SubscribeResponse,
+        download: Download,
+        stream: _Trainer,
+        trainer: grpc.aio.Channel,
+    ) -> str:
+        """Fetches all the pieces, and returns from whom."""
+        self.server.versions[offer.version] = download.held
+        try:
+            with recorder.span("weights_download", f"version {offer.version}"):
+                report = self._report(offer.version)
+                report.downloading = True
+                await stream.send(report)
+                from_peer = bool(offer.peer) and await self._fetch_from_peer(offer, download)
+                await self._fetch_from_owners(download, trainer)
+        except BaseException:
+            download.held.give_up()
+            del self.server.versions[offer.version]
+            raise
+        download.drop_base()
+        self._keep(download if offer.keep or self._peers.own else None)
+        report = self._report(offer.version)
+        report.source_failed = bool(offer.peer) and not from_peer
+        await stream.send(report)
+        return offer.peer if from_peer else "the trainer"
+
+    async def _fetch_from_peer(self, offer: SubscribeResponse, download: Download) -> bool:
+        """Returns whether the peer supplied everything."""
         if offer.peer not in self._peers.names:
             await self._peers.refresh()
-        if (name := self._peers.names.get(offer.peer)) is None:
-            raise BadWeights(f"{offer.peer} is not among network.samplers")
-        async with connect(self._config, offer.peer, name) as channel:
-            peer = WeightsServiceStub(channel)
-            return await fetch(peer, offer.checksum, shapes, base, patience=_PEER_SILENCE_SECONDS)
+        try:
+            if (name := self._peers.names.get(offer.peer)) is None:
+                raise BadWeights("it is not among network.samplers")
+            async with (
+                connect(self._config, offer.peer, name) as channel,
+                asyncio.timeout(offer.peer_seconds),
+            ):
+                await download.fetch(channel, download.missing, _PEER_SILENCE_SECONDS)
+        except (grpc.aio.AioRpcError, TimeoutError, BadWeights) as error:
+            _log.warning("%s did not supply version %d: %s", offer.peer, offer.version, _why(error))
+            return False
+        return True
 
-    async def _refuse(self, offer: SubscribeResponse, error: BadWeights) -> None:
-        _log.error("refused version %d, and stay at %d: %s", offer.version, self.version, error)
-        if not offer.peer:
+    async def _fetch_from_owners(self, download: Download, trainer: grpc.aio.Channel) -> None:
+        """Asks all of the trainer's hosts at once, each for its own pieces that are still missing."""
+        missing, name = download.missing, self._config.network.trainer
+        async with contextlib.AsyncExitStack() as channels, asyncio.TaskGroup() as tasks:
+            for owner, address in enumerate(download.manifest.owners):
+                if pieces := [piece for piece in missing if piece.owner == owner]:
+                    channel = trainer
+                    if address:
+                        channel = connect(self._config, address, name)
+                        await channels.enter_async_context(channel)
+                    tasks.create_task(download.fetch(channel, pieces))
+
+    def _keep(self, download: Download | None) -> None:
+        self._kept = download
+        self.server.versions = {download.version: download.held} if download else {}
+        self._whole_models = [WholeModel(download.tensors)] if download else []
+
+    async def _give_up(self, offer: SubscribeResponse, errors: Exception, stream: _Trainer) -> None:
+        """Logs why an update failed, or raises it if trying again cannot help."""
+        error = first_cause(errors)
+        if isinstance(error, BadWeights):
+            _log.error("refused version %d, and stay at %d: %s", offer.version, self.version, error)
             # The base of a difference may be what is damaged. Drop it, to get a full copy next.
-            self.weights_server.weights = None
-            await asyncio.sleep(1)
+            self._keep(None)
+        elif isinstance(error, grpc.aio.AioRpcError):
+            _log.warning(
+                "the trainer did not supply version %d: %s. A sampler must reach each of its hosts: %s",
+                offer.version,
+                _why(error),
+                ", ".join(owner or self._config.network.trainer for owner in offer.manifest.owners),
+            )
+        else:
+            raise errors
+        await stream.send(self._report(self.version))
+        await asyncio.sleep(_RETRY_SECONDS)
 
     async def _join(self, probe: Probe) -> None:
         tolerance = self._config.sampler.join_tolerance or TOLERANCES[probe.precision]
@@ -170,3 +251,9 @@ class WeightFollower:
             raise
         _log.info("joined at version %d, with a logprob gap of %.2g", self.version, gap)
         self.joined.set()
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return f"{error.code().name}, {error.details()}"
+    return str(error) or "it was too slow"

@@ -6,6 +6,7 @@ import grpc
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import Interrupted
+from tunix_common.models.decoder import Params
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import hosts_pb2_grpc
 from tunix_common.protos.hosts_pb2 import FollowRequest, FollowResponse
@@ -14,9 +15,9 @@ from tunix_common.rpc.channels import PeerLost, connect, reconnecting
 from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
 from tunix_trainer.checkpoints import Checkpoints
-from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, needing_every_host
 from tunix_trainer.learning.learner import Launched, Learner
+from tunix_trainer.weights.share import HostShare
 
 Orders = Stream[FollowRequest, FollowResponse]
 
@@ -24,15 +25,17 @@ Orders = Stream[FollowRequest, FollowResponse]
 class FollowerHost:
     """Repeats each of host 0's operations on this host's own learner and checkpoints.
 
-    The orders arrive on one stream from `LeaderHost`. The only thing sent back is that this host
-    got SIGTERM, so that the whole trainer drains.
+    The orders arrive on one stream from `LeaderHost`. This host sends back the list of its pieces
+    of each version, and that it got SIGTERM, so that the whole trainer drains.
     """
 
-    def __init__(self, config: RunConfig, learner: Learner, tensors: StoredTensors) -> None:
+    def __init__(
+        self, config: RunConfig, learner: Learner, tensors: StoredTensors, share: HostShare
+    ) -> None:
         self._config = config
         self._learner = learner
         self._tensors = tensors
-        self._gatherer = Gatherer(learner.placement)
+        self._share = share
         self._checkpoints: Checkpoints
         self._launched: Launched | None = None
 
@@ -42,7 +45,8 @@ class FollowerHost:
 
             async def introduce() -> tuple[Orders, FollowResponse]:
                 stream: Orders = Stream(hosts_pb2_grpc.HostsServiceStub(channel).Follow())
-                return stream, await stream.ask(FollowRequest(host=host, rows=self._learner.rows))
+                hello = FollowRequest(host=host, rows=self._learner.rows, address=server.address)
+                return stream, await stream.ask(hello)
 
             stream, first = await reconnecting("trainer's host 0", introduce)
             self._checkpoints = Checkpoints(self._config.checkpoint_dir, first.trainer)
@@ -50,13 +54,24 @@ class FollowerHost:
             async with asyncio.TaskGroup() as tasks:
                 relay = tasks.create_task(_relay_draining(stream, server.draining))
                 while not (order := await _receive(stream)).HasField("stop"):
-                    await asyncio.to_thread(self._obey, order)
+                    if order.HasField("snapshot"):
+                        snapshot = await asyncio.to_thread(self._learner.snapshot)
+                        tasks.create_task(self._publish(self._learner.version, snapshot, stream))
+                        del snapshot  # Its device memory is freed once it has been copied.
+                    elif order.HasField("keep"):
+                        self._share.keep(order.keep.versions)
+                    else:
+                        await asyncio.to_thread(self._obey, order)
                     if order.HasField("save"):
                         # Wait for the write in the background, so that a failure ends this host at
                         # once. Otherwise host 0 would learn of it only from a timeout.
                         tasks.create_task(asyncio.to_thread(self._checkpoints.wait))
                 relay.cancel()
         await asyncio.to_thread(leave_devices)
+
+    async def _publish(self, version: int, snapshot: Params, stream: Orders) -> None:
+        pieces = await self._share.publish(version, snapshot)
+        await stream.send(FollowRequest(pieces={"pieces": pieces}))
 
     @needing_every_host()
     def _obey(self, order: FollowResponse) -> None:
@@ -78,8 +93,6 @@ class FollowerHost:
                 learner.apply(order.apply)
             case "drop_partial_step":
                 learner.drop_partial_step()
-            case "snapshot":
-                self._gatherer.gather(learner.snapshot(), keep=False)
             case "probe":
                 learner.probe(unpack_ints(order.probe))
             case "save":

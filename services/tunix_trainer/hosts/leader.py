@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -11,13 +11,15 @@ import numpy as np
 from tunix_common.config import RunConfig
 from tunix_common.errors import Interrupted
 from tunix_common.models.config import ModelConfig
+from tunix_common.models.decoder import Params
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import hosts_pb2_grpc
 from tunix_common.protos.broker_pb2 import Checkpoint, MicroBatch
 from tunix_common.protos.hosts_pb2 import FollowRequest, FollowResponse
+from tunix_common.protos.weights_pb2 import Piece
 from tunix_common.rpc.arrays import pack_ints
+from tunix_common.rpc.server import reachable_address
 from tunix_trainer.checkpoints import Checkpoints
-from tunix_trainer.hosts.gathering import Gatherer
 from tunix_trainer.hosts.joining import leave_devices, needing_every_host
 from tunix_trainer.learning.batches import split_among_hosts
 from tunix_trainer.learning.learner import Launched, Learner, State
@@ -34,6 +36,8 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
         self._draining = draining
         # These queues need no bound: the next collective blocks host 0 until the others catch up.
         self._orders = {host: asyncio.Queue[FollowResponse]() for host in range(1, hosts)}
+        self._shares = {host: asyncio.Queue[Sequence[Piece]]() for host in self._orders}
+        self._addresses: dict[int, str] = {}
         self._absent = set(self._orders)
         self.rows: dict[int, list[int]] = {}
         """For each of the other hosts, the rows of a micro-batch that its devices compute."""
@@ -57,6 +61,14 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
         """Sends an order to one host. Any thread may call this."""
         self._loop.call_soon_threadsafe(self._orders[host].put_nowait, order)
 
+    async def shares(self) -> list[tuple[str, Sequence[Piece]]]:
+        """Waits for each other host's pieces of the latest snapshot, and gives them with its address."""
+        return [(self._addresses[host], await share.get()) for host, share in self._shares.items()]
+
+    def keep(self, versions: Collection[int]) -> None:
+        for host in self._orders:
+            self.order(host, FollowResponse(keep={"versions": sorted(versions)}))
+
     async def watch(self) -> None:
         """Raises when a host is lost, which a collective might never notice."""
         raise Interrupted(f"Host {await self._lost.get()} of the trainer is gone.")
@@ -74,12 +86,16 @@ class LeaderHost(hosts_pb2_grpc.HostsServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Host {host} has no place.")
         self._absent.remove(host)
         self.rows[host] = list(hello.rows)
+        self._addresses[host] = reachable_address(hello.address, context.peer())
         if not self._absent:
             self.all_present.set()
 
         async def listen() -> None:
-            async for _ in requests:
-                self._draining.set()
+            async for request in requests:
+                if request.HasField("pieces"):
+                    self._shares[host].put_nowait(request.pieces.pieces)
+                else:
+                    self._draining.set()
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -100,7 +116,6 @@ class LeadingLearner(Learner):
         super().__init__(config, model)
         self._leader = leader
         self._ordering = leader.ordering
-        self._gatherer = Gatherer(self.placement)
 
     def start_from(self, tensors: StoredTensors) -> None:
         with self._ordering(start={}):
@@ -128,10 +143,9 @@ class LeadingLearner(Learner):
         with self._ordering(apply=denominator):
             return super().apply(denominator)
 
-    def snapshot(self) -> dict[str, Any]:
-        """Gathers the weights into this host's memory. The publisher cannot read other hosts."""
+    def snapshot(self) -> Params:
         with self._ordering(snapshot={}):
-            return self._gatherer.gather(super().snapshot(), keep=True)
+            return super().snapshot()
 
     def probe(self, tokens: np.ndarray) -> np.ndarray:
         with self._ordering(probe=pack_ints(tokens)):

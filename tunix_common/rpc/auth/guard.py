@@ -83,14 +83,14 @@ def server_credentials(tls: TlsConfig) -> grpc.ServerCredentials:
 
 def check_exposure(config: RunConfig, address: str) -> None:
     """Refuses to listen beyond loopback until the run file says who may call."""
-    if config.network.uses_run_token and not _is_loopback(address):
+    if config.network.uses_run_token and not is_loopback(address):
         raise InputError(
             f"{address} can be reached from other machines. Say who may call it: set "
             "network.token_file or network.tls.mutual, or network.insecure=true to let anyone in."
         )
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)

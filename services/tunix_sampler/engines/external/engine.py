@@ -21,7 +21,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
-from tunix_common.weights.transfer import BadWeights
+from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.updates import SwapTimer, checked, one_by_one

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tunix_common.models.config import ModelConfig
-from tunix_common.weights.transfer import BadWeights
+from tunix_common.weights.pieces import BadWeights
 
 T = TypeVar("T")
 
