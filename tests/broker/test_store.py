@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -128,6 +129,20 @@ def test_a_reader_of_each_older_format_sees_every_current_column(tmp_path, monke
                 for store in (reader, current)
             )
             assert seen >= needed, table
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+def test_a_kill_in_the_middle_of_a_wal_checkpoint_leaves_a_folder_that_reads(old_run, migrated):
+    expected = contents(old_run, write=migrated)
+    path, copy = old_run / DATABASE_FILE, old_run.with_name("copy")
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.executescript("CREATE TABLE more AS SELECT zeroblob(1000000)")
+        shutil.copytree(old_run, copy)
+    # The checkpoint has written the header, with the new number of pages, and nothing else.
+    with (copy / DATABASE_FILE).open("r+b") as torn:
+        torn.write(path.read_bytes()[: database.PAGE_BYTES])
+    assert (copy / DATABASE_FILE).stat().st_size < path.stat().st_size
+    assert contents(copy) == expected
 
 
 def test_a_refused_resume_does_not_migrate(old_run, tiny_model):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support.runs import make_config, write_run_file
+from tunix_common.algorithms import registry
+from tunix_common.algorithms.grpo import Grpo
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import load_run_file
 from tunix_common.config.changes import differences, recipe
@@ -141,3 +143,11 @@ algorithm_of(TrainConfig(steps=1, advantage={reference!r})).check()
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.stdout == "False\n"
     assert f"train.advantage: {reference} imports JAX" in result.stderr
+
+
+def test_a_subclass_cannot_take_over_its_parents_names():
+    class Derived(Grpo):
+        pass
+
+    with pytest.raises(TypeError, match="Derived needs `presets` of its own"):
+        registry._by_name(Grpo, Derived)

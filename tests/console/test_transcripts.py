@@ -52,11 +52,13 @@ class Shouting(ModelAgent):
 
 
 # What each agent's episode shows, with a bar between two entries.
+FIRST, SECOND, THIRD = "a|sampled 2 tokens, reward 1", f"bbbb|{CUT}", "c|sampled 2 tokens, reward 3"
 SHOWN = {
-    ModelAgent: f"0|a|reward 1|1|bbbb|{CUT}|2|c|reward 3|3",
-    Forgetful: f"segment 0|0|a|reward 1|segment 1|1|bbbb|{CUT}|segment 2|2|c|reward 3|3",
-    Undoing: f"segment 0|0|a|reward 1|1|bbbb|{CUT}|segment 1|2|c|reward 3|3",
-    Shouting: f"segment 0|0|a|reward 1|segment 1|0|A|1|bbbb|{CUT}|segment 2|0|A|1|BBBB|2|c|reward 3|3",
+    ModelAgent: f"0|a|reward 1|1|{SECOND}|2|c|reward 3|3",
+    Forgetful: f"segment 0|0|{FIRST}|segment 1|1|{SECOND}|segment 2|2|{THIRD}|"
+    "the agent's last messages|3",
+    Undoing: f"segment 0|0|{FIRST}|1|{SECOND}|segment 1|2|{THIRD}|3",
+    Shouting: f"segment 0|0|{FIRST}|segment 1|0|A|1|{SECOND}|segment 2|0|A|1|BBBB|2|{THIRD}|3",
 }
 SEGMENTS = {ModelAgent: 1, Forgetful: 3, Undoing: 2, Shouting: 3}
 

@@ -8,8 +8,17 @@ from tunix_common.algorithms.grpo import Grpo
 if TYPE_CHECKING:
     from tunix_common.config.train import TrainConfig
 
-_CLASSES: list[type[Algorithm]] = [Grpo]
-ALGORITHMS = {name: cls for cls in _CLASSES for name in cls.presets}
+
+def _by_name(*classes: type[Algorithm]) -> dict[str, type[Algorithm]]:
+    named: dict[str, type[Algorithm]] = {}
+    for cls in classes:
+        if taken := named.keys() & cls.presets:
+            raise TypeError(f"{cls.__name__} needs `presets` of its own: `{min(taken)}` is taken.")
+        named |= dict.fromkeys(cls.presets, cls)
+    return named
+
+
+ALGORITHMS = _by_name(Grpo)
 
 
 def algorithm_of(train: "TrainConfig") -> Algorithm:

@@ -20,11 +20,13 @@ def transcript(episode: Mapping[str, Any]) -> list[Json]:
         by_segment.setdefault(reply["segment"], []).append(reply)
     # If only the last reply has a reward, it is the episode's, which is shown anyway.
     with_rewards = any(reply["reward"] for reply in replies[:-1])
+    # Then a prompt may repeat earlier replies, and the note tells a sampled one from those.
+    is_rewritten = len(by_segment) > 1
 
     entries: list[Json] = []
     final_shown = 0  # How many of the agent's final messages are in the list, as they are or were.
     for place, own in sorted(by_segment.items()):
-        if len(by_segment) > 1:
+        if is_rewritten:
             entries.append(_note(_heading(place, own[0], replies)))
         prompt = episode["segments"][place]["messages"] or final
         parent = replies[own[0]["parent"]] if own[0]["parent"] is not None else None
@@ -34,9 +36,12 @@ def transcript(episode: Mapping[str, Any]) -> list[Json]:
                 entries.append(_note(f"a reply of {_tokens(reply)}, whose text was not stored"))
                 continue
             entries += prompt[shown : reply["message"]]
-            entries += _reply_entries(reply, with_rewards)
+            entries += _reply_entries(reply, is_rewritten, with_rewards)
             shown = reply["message"] + 1
         final_shown = max(final_shown, shown if prompt is final else _common_length(prompt, final))
+    is_continued = not replies or not episode["segments"][replies[-1]["segment"]]["messages"]
+    if final[final_shown:] and not is_continued:
+        entries.append(_note("the agent's last messages: it rewrote them after the last reply"))
     return entries + final[final_shown:]
 
 
@@ -50,11 +55,13 @@ def _heading(segment: int, first: Json, replies: list[Json]) -> str:
     )
 
 
-def _reply_entries(reply: Json, with_reward: bool) -> Iterator[Json]:
+def _reply_entries(reply: Json, with_length: bool, with_reward: bool) -> Iterator[Json]:
     yield {"role": "assistant", "content": reply["text"]}
     facts = []
     if reply["finish"] == "length":
         facts.append(f"cut off after {_tokens(reply)}")
+    elif with_length:
+        facts.append(f"sampled {_tokens(reply)}")
     if with_reward:
         facts.append(f"reward {reply['reward']:g}")
     if facts:

@@ -68,6 +68,9 @@ class Database:
 
     def _open_to_read(self) -> sqlite3.Connection:
         with contextlib.closing(_connect(self._path, "mode=ro&immutable=1")) as main_file:
+            # In the middle of a WAL checkpoint, the header counts pages that the file does not have
+            # yet. Without this, SQLite would call it damaged, as it does not look at the WAL here.
+            main_file.execute("PRAGMA writable_schema = ON")
             is_old = _version(main_file) < FORMAT_VERSION
         self._opened_as = _file_states(self._path) if is_old else None
         connection = connect_to_read(self._path, untouched=is_old)

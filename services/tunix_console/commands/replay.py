@@ -30,7 +30,7 @@ def replay(
 
     if output and output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another.")
-    all_equal = True
+    gaps = []
     with contextlib.closing(ReplayStore(run_dir)) as store:
         run = Replay(store, start)
         origin = f"the checkpoint of step {run.start}" if run.start else "the model"
@@ -38,9 +38,11 @@ def replay(
         for step, gap in run.compare():
             verdict = f"differ by up to {gap:.1e} from" if gap else "equal, bit for bit, those of"
             print(f"After step {step}, the weights {verdict} the checkpoint", flush=True)
-            all_equal &= not gap
+            gaps.append(gap)
+        if not gaps:
+            print("None of these steps has a checkpoint to compare with.")
         if output:
             run.export(output)
             print(f"The model after step {run.end} is in {output}")
-    if not all_equal:
+    if any(gaps):
         raise typer.Exit(1)

@@ -20,7 +20,9 @@ from tunix_common.errors import InputError
 from tunix_common.user_code.loading import map_references
 
 SOURCES_FILE = "sources.json"
-_OURS = re.compile(r"(__main__|__mp_main__|tunix_(common|console|broker|rollout|environment))\b")
+_OURS = re.compile(
+    r"(__main__|__mp_main__|tunix_(common|console|broker|rollout|environment|sampler|trainer))\b"
+)
 
 
 @contextlib.contextmanager
