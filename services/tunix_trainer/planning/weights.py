@@ -21,6 +21,8 @@ FETCH_RATE = 1.5e9
 """What one Python process takes in over gRPC, from however many peers."""
 PATCH_RATE = 658e6
 """For each thread, in bytes of weights made."""
+ASSEMBLE_RATE = 2e9
+"""For each thread, in bytes of tensors put together from their pieces."""
 UPLOAD_RATE = 3.6e9
 """To each device. It was measured on CPU devices."""
 THREADS = 32
@@ -39,7 +41,7 @@ class WeightLatency:
     """A trainer host's checksums and differences."""
     fetch: float
     patch: float
-    """A sampler's patches and checksums."""
+    """A sampler's patches and checksums, and putting its tensors together."""
     upload: float
     tail: float
     """What cannot overlap: one piece's fetch and patch, and the upload of the largest tensor."""
@@ -63,6 +65,7 @@ def weight_latency(
     share, piece = whole / hosts, min(whole, PIECE_BYTES)
     # Each of these is in seconds for one byte of weights.
     digesting = patching = 1 / CHECKSUM_RATE
+    patching += 1 / ASSEMBLE_RATE
     fetching = 1 / FETCH_RATE
     uploading = 1 / (UPLOAD_RATE * sampler_devices)
     if difference:
