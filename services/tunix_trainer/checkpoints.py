@@ -5,6 +5,8 @@ A trainer writes only into a folder named for itself, so no two ever write to on
 
 import contextlib
 import logging
+import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,8 @@ from tunix_common.protos.broker_pb2 import Checkpoint, Retain
 from tunix_trainer.learning.learner import State
 
 _log = logging.getLogger(__name__)
+# TensorStore raises ValueError for a bucket that does not answer, as it does for a damaged file.
+_MAY_PASS = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN")
 
 
 class CheckpointError(Exception):
@@ -53,11 +57,13 @@ class Checkpoints:
         items = {name: ocp.args.StandardRestore(item) for name, item in shapes._asdict().items()}
         path = self._path(checkpoint.trainer, checkpoint.step)
         try:
-            return State(**self._checkpointer.restore(path, ocp.args.Composite(**items)))
+            with _reading():
+                return State(**self._checkpointer.restore(path, ocp.args.Composite(**items)))
         except Exception as error:
-            raise CheckpointError(
-                f"{path} cannot be read. If it is damaged, delete it: its steps are then computed "
-                "again from the log."
+            kind = InputError if _is_damage(error) else CheckpointError
+            raise kind(
+                f"{path} cannot be read ({_cause(error)}). If it is damaged, delete it: its steps "
+                "are then computed again from the log."
             ) from error
 
     def prune(self, retain: Retain) -> None:
@@ -108,6 +114,38 @@ def read_params(folder: str, step: int, shapes: dict[str, Any]) -> dict[str, np.
         partial_restore=True,
     )
     try:
-        return dict(ocp.PyTreeCheckpointer().restore(f"{folder}/{step}/params", args=arguments))
+        with _reading():
+            return dict(ocp.PyTreeCheckpointer().restore(f"{folder}/{step}/params", args=arguments))
     except FileNotFoundError as error:
         raise InputError(f"The checkpoint of step {step} is not in {folder}.") from error
+    except Exception as error:
+        raise InputError(
+            f"{folder}/{step} cannot be read ({_cause(error)}). If it is damaged, use another "
+            "step, or compute this one again with `tunixctl replay`."
+        ) from error
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """After one array fails, Orbax abandons the others, and each would print a traceback.
+
+    They do so later, from other threads. So after a failure, which ends the process, the hook stays.
+    """
+    hook, sys.unraisablehook = sys.unraisablehook, lambda lost: _log.debug("%s", lost.exc_value)
+    yield
+    sys.unraisablehook = hook
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Whether the files are at fault, so that a restart would only fail again."""
+    error = _root(error)
+    is_bad_data = isinstance(error, ValueError | KeyError | FileNotFoundError)
+    return is_bad_data and not _MAY_PASS.match(str(error))
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(_root(error)).__name__}: {_root(error)}".splitlines()[0][:200]
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
