@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tunix_common.errors import EXIT_BAD_INPUT, InputError
+from tunix_common.terminal import print_error, print_traceback
 from tunix_console.commands import (
     check_env,
     dashboard,
@@ -76,5 +77,8 @@ def main() -> None:
     try:
         app()
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(error)
         sys.exit(EXIT_BAD_INPUT)
+    except Exception as error:
+        print_traceback(error)
+        sys.exit(1)

@@ -30,6 +30,7 @@ from tunix_common.telemetry import duty_cycle, prometheus, recorder
 from tunix_common.telemetry.logs import configure_logs
 from tunix_common.telemetry.names import Gauge
 from tunix_common.telemetry.reporter import reporting
+from tunix_common.terminal import print_error
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
 
@@ -103,7 +104,7 @@ def _report(error: BaseException) -> int:
         error = InputError(f"The disk is full. Make room, and then resume the run. ({error})")
     if isinstance(error, InputError):
         with contextlib.suppress(OSError):
-            print(f"error: {error}", file=sys.stderr)
+            print_error(error)
         return EXIT_REMOVED if isinstance(error, Mismatch) else EXIT_BAD_INPUT
     if isinstance(error, Interrupted):
         logging.getLogger(__name__).error("%s", error)

@@ -6,6 +6,13 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tunix_common.terminal import printable
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
 
 class _JsonFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
@@ -30,7 +37,7 @@ def configure_logs(service: str, log_format: str, launched: bool) -> None:
     if log_format == "json" or (log_format == "auto" and not launched and _in_container()):
         handler.setFormatter(_JsonFormatter(service))
     else:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in (f"tunix_{service}", "tunix_common"):

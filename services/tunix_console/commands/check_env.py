@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tunix_common.errors import InputError
+from tunix_common.terminal import printable
 from tunix_console.commands.credentials import takes_credentials
 
 if TYPE_CHECKING:
@@ -45,7 +46,9 @@ def check_env(
         faults = 0
         async with connect_remote(address, credentials=credentials) as channel:
             async for check, fault in Checks(channel, name, task, action, timeout).run():
-                print(f"FAIL  {check}: {fault}" if fault else f"ok    {check}", flush=True)
+                print(
+                    printable(f"FAIL  {check}: {fault}" if fault else f"ok    {check}"), flush=True
+                )
                 if fault is not None:
                     faults += 1
         return not faults

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tunix_common.errors import InputError
+from tunix_common.terminal import print_error
 from tunix_console.commands import Overrides, RunFile
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfi
         with progress.spinner:
             launch(config, run_file, overrides, progress)
     except RunFailed as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        print_error(failure)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         how = ", without --fresh," if fresh else ""

@@ -28,7 +28,8 @@ from tunix_common.protos.environment_pb2 import (
 from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
-from tunix_console.views.transcripts import printable, show_message
+from tunix_common.terminal import printable
+from tunix_console.views.transcripts import show_message
 from tunix_environment.instance import Instance, load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_rollout.agent_loop import AgentLoop

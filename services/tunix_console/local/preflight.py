@@ -19,8 +19,8 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder, weight_files
 from tunix_common.protos.environment_pb2 import Outcome
+from tunix_common.terminal import printable
 from tunix_common.user_code.loading import load_object
-from tunix_console.views.transcripts import printable
 from tunix_environment.instance import load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_sampler.engines.registry import check_installed

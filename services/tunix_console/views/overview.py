@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunix_common.telemetry.names import Cause, Gauge
-from tunix_console.views.transcripts import printable
+from tunix_common.terminal import printable
 
 Figures = Mapping[str, Any]
 _SHOWN_EPISODES = 8

@@ -1,19 +1,27 @@
 """Prints an episode for a person to read."""
 
-import re
+from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions
+from rich.segment import Segment
 from rich.text import Text
 
 from tunix_broker.monitoring.transcript import NOTE, transcript
+from tunix_common.terminal import printable
 
 _STYLES = {NOTE: "yellow", "system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
 
 
+class _PlainConsole(Console):
+    def render(self, renderable: Any, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
 def plain_console() -> Console:
-    """A console that prints text as it is, since a model may write what looks like markup."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """A console that obeys neither markup nor escape codes, since a model may write either."""
+    return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def show_episode(console: Console, episode: dict[str, Any]) -> None:
@@ -32,8 +40,3 @@ def show_message(console: Console, message: dict[str, Any]) -> None:
     role = printable(str(message.get("role")))
     content = printable(str(message.get("content"))).replace("\n", "\n" + " " * 12)
     console.print(Text.assemble((f"{role:>10}  ", _STYLES.get(role, "")), content))
-
-
-def printable(text: str) -> str:
-    """Spells out the characters that a terminal would act on, or could not encode."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)

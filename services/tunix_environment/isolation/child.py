@@ -8,13 +8,13 @@ import contextlib
 import socket
 import sys
 import threading
-import traceback
 from concurrent.futures import Future
 from typing import Any
 
 import yaml
 
 from tunix_common.protos.environment_pb2 import PlayRequest
+from tunix_common.terminal import print_traceback
 from tunix_common.user_code.calls import OwnThread
 from tunix_environment.instance import Instance, load_class
 from tunix_environment.isolation.frames import Kind, read_frame, write_frame
@@ -34,7 +34,7 @@ async def _play(host: socket.socket, main_thread: OwnThread) -> None:
                 instance = Instance(await asyncio.wrap_future(loading), main_thread)
             frame = Kind.RESPONSE, (await instance.answer(request)).SerializeToString()
         except Exception as error:
-            traceback.print_exc()
+            print_traceback(error)
             frame = Kind.FAILURE, describe(error).encode()
         await write_frame(writer, *frame)
 
@@ -48,8 +48,8 @@ async def _play(host: socket.socket, main_thread: OwnThread) -> None:
     try:
         if instance:
             await instance.close()
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print_traceback(error)
     writer.close()
 
 
