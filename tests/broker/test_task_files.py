@@ -168,7 +168,10 @@ def test_a_series_of_objects_is_not_unwrapped(read):
     assert read("t.json", "\n".join(map(json.dumps, tasks))) == tasks
 
 
-@pytest.mark.parametrize("text", ["→", "½²×é", "Ã©", "\x1b[31m😀", "┌─┬─┐"])  # noqa: RUF001
+ODD_TEXTS = ["→", "½²é", "Ã©", "\x1b[31m😀", "┌─┬─┐", "∑∫√≤日本語ÀÉÎ" * 99]
+
+
+@pytest.mark.parametrize("text", ODD_TEXTS, ids=lambda text: text[:5])
 def test_valid_utf8_is_never_read_as_anything_else(read, text):
     assert read("t.csv", f"q,a\n{text},1\n") == [{"q": text, "a": "1"}]
 

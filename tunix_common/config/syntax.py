@@ -26,6 +26,10 @@ _TYPES = {
 }
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _NO_BREAK_SPACE = "YAML takes a no-break space for a letter. Type a plain one, or use quotes"
+_TAB_INDENT = re.compile(r" *\t[ \t]*[^\s#\0]")
+_TOO_LARGE = (
+    f"with its aliases written out, the file has over {MAX_RUN_FILE_VALUES:,} values or 1 MiB"
+)
 _TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep"
 
 
@@ -37,14 +41,22 @@ class _Loader(yaml.SafeLoader):
         ]
     }
 
+    _values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += 1
+        if self._values > MAX_RUN_FILE_VALUES:
+            raise _fault(self.get_mark(), _TOO_LARGE)
+        return super().compose_node(parent, index)
+
     def scan_to_next_token(self) -> None:
         """Also skips the tabs that YAML allows, which are those that indent nothing."""
         super().scan_to_next_token()
         while self.peek() == "\t":
-            line = self.buffer[self.pointer - self.column :].partition("\n")[0]
-            if not self.flow_level and re.match(r" *\t\s*[^\s#\0]", line):
+            if not self.flow_level and _TAB_INDENT.match(self.buffer, self.pointer - self.column):
                 return
-            self.forward()
+            while self.peek() in " \t":
+                self.forward()
             super().scan_to_next_token()
 
 
@@ -109,7 +121,7 @@ def _parse(text: str) -> tuple[yaml.Node | None, Any]:
     for count, (node, typed) in enumerate(_walk(root, typed=True, above=())):
         size += len(node.value)
         if count > MAX_RUN_FILE_VALUES or size > MAX_RUN_FILE_BYTES:
-            raise _fault(node.start_mark, "with its aliases written out, the file is too large")
+            raise _fault(node.start_mark, _TOO_LARGE)
         if isinstance(node, yaml.ScalarNode) and node.style is None:
             _check_unquoted(node, typed)
     try:

@@ -41,7 +41,8 @@ def read_table(file: TextIO, reading: Reading) -> Rows:
         if header.line > 1:
             reading.notes.append(f"header on line {header.line}")
         read = functools.partial(_tasks, file, reading, delimiter, header)
-        if reading.source.quoted is None and delimiter == "\t":
+        is_tsv = reading.source.quoted is None and delimiter == "\t"
+        if is_tsv and any('"' in line for line in reading.lines(file)):
             yield from read(_is_quoted(read, reading, _width(header.cells)))
         else:
             yield from read(reading.source.quoted is not False)
