@@ -25,7 +25,7 @@ _NOT_TASKS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save its table as CSV UTF-8",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
-_RECOGNIZED_BYTES = 64 << 20
+_RECOGNIZED_BYTES = 32 << 20
 """Recognizing an encoding takes the whole file in memory, so a larger one is UTF-8 unless named."""
 _NAME_IT = "Save it as UTF-8, or name its encoding, as in `tasks: {file: ..., encoding: cp1250}`."
 
