@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import json
-import math
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +15,7 @@ import grpc
 import numpy as np
 
 from benchmarks.report import REPEATS, print_table, ratios, spread
+from benchmarks.servers import cpu_seconds, service
 
 MODEL = {
     "hidden_size": 2048,
@@ -72,7 +71,7 @@ def train_one_step(model):
         return params
 
     def snapshot(params):
-        return {name: np.ascontiguousarray(a) for name, a in transpose_layers(params).items()}
+        return {name: jnp.asarray(array) for name, array in transpose_layers(params).items()}
 
     params = build(lambda name, part, master: master)
     gradient = jax.device_get(jax.jit(jax.grad(loss))(params))
@@ -80,34 +79,38 @@ def train_one_step(model):
     return before, snapshot(build(lambda name, part, master: step(master, gradient[name][part])))
 
 
-def receive(config, address, checksum, keep, shapes):
+def receive(config, address, manifest, keep, size):
     """Runs in a second process. Returns the seconds that one transfer took, and its CPU seconds."""
-    from tunix_common.protos.weights_pb2_grpc import WeightsServiceStub
+    from tunix_common.protos.weights_pb2 import PieceManifest
     from tunix_common.rpc.channels import connect
-    from tunix_common.weights.transfer import fetch
+    from tunix_common.weights.transfer import Download
 
     async def timed():
         async with connect(config, address) as channel:
             await channel.channel_ready()
             # A virtual machine gives idle memory back to its host, and getting it again would take
             # longer than the transfer. So each stream finds memory that has just been in use.
-            np.ones(3 * sum(map(math.prod, shapes.values())), np.uint8)
+            np.ones(3 * size // 2, np.uint8)
             start, cpu = time.perf_counter(), time.process_time()
-            if checksum is None:
+            if manifest is None:
                 kept = [part async for part in channel.unary_stream("/bare/Send")(b"") if keep]
             else:
-                kept = await fetch(WeightsServiceStub(channel), checksum, shapes)
+                kept = Download(2, PieceManifest.FromString(manifest), None)
+                await kept.fetch(channel, kept.missing)
             assert bool(kept) == keep
             return time.perf_counter() - start, time.process_time() - cpu
 
     return asyncio.run(timed())
 
 
-async def measure_rate(config, weights):
+async def measure_rate(config, publisher):
     """The bare stream sends the same bytes with no protobuf, checksums or arrays."""
 
+    arrays = publisher.share.server.versions[2].arrays.values()
+    size = sum(array.nbytes for array in arrays)
+
     async def send(request, context):
-        for array in weights.tensors.values():
+        for array in arrays:
             data = array.reshape(-1).view(np.uint8)
             for start in range(0, len(data), 2**20):
                 yield data[start : start + 2**20].tobytes()
@@ -116,23 +119,23 @@ async def measure_rate(config, weights):
     bare = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("bare", methods)])
     port = bare.add_insecure_port("127.0.0.1:0")
     await bare.start()
-    shapes = {name: array.shape for name, array in weights.tensors.items()}
+    manifest = publisher._announced.manifest.SerializeToString()
     sources = {
-        "Full transfer": (config.network.trainer, weights.checksum, True),
+        "Full transfer": (config.network.trainer, manifest, True),
         "Bare gRPC stream, kept in memory": (f"127.0.0.1:{port}", None, True),
         "Bare gRPC stream, dropped on arrival": (f"127.0.0.1:{port}", None, False),
     }
-    rates, cpu_seconds = ({name: [] for name in sources} for _ in range(2))
+    rates, used = ({name: [] for name in sources} for _ in range(2))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         # The first round is a warm-up. The sources take turns, so that a change of load hits all.
         for repeat, (name, source) in itertools.product(range(1 + REPEATS), sources.items()):
             cpu = time.process_time()
             seconds, their_cpu = await asyncio.wrap_future(
-                other.submit(receive, config, *source, shapes)
+                other.submit(receive, config, *source, size)
             )
             if repeat:
-                rates[name].append(weights.size / 1e6 / seconds)
-                cpu_seconds[name].append(their_cpu + time.process_time() - cpu)
+                rates[name].append(size / 1e6 / seconds)
+                used[name].append(their_cpu + time.process_time() - cpu)
     await bare.stop(None)
     print_table(
         ["Stream", "MB/s", "CPU seconds", "A full transfer's share of its rate (target: 70%)"],
@@ -140,7 +143,7 @@ async def measure_rate(config, weights):
             [
                 name,
                 spread(rates[name], ".0f"),
-                spread(cpu_seconds[name]),
+                spread(used[name]),
                 spread(ratios(rates["Full transfer"], rates[name]), ".0%"),
             ]
             for name in sources
@@ -152,25 +155,26 @@ async def measure_rate(config, weights):
 async def fleet(config, snapshots, count):
     """Yields a function that publishes a version to samplers that only hold their weights."""
     from tests.support.publishing import UniformEngine, network, publishing, sampling
-    from tunix_common.weights.transfer import fetch
+    from tunix_common.weights.pieces import HeldPieces
     from tunix_trainer.weights.publisher import Offer
 
-    async def fetch_and_compare(*arguments, **named):
-        """Once a download is seen to be exact, the trainer's arrays stand in for it, to save memory."""
-        weights, original = (
-            await fetch(*arguments, **named),
-            publisher.weights_server.weights.tensors,
-        )
-        for name, array in original.items():
-            # All the samplers and the trainer share this event loop.
-            pair = weights.tensors[name].view("u2"), array.view("u2")
-            assert await asyncio.to_thread(np.array_equal, *pair), name
-        return replace(weights, tensors=original)
+    add_array = HeldPieces.add_array
+
+    def share_memory(held, checksum, array):
+        """Once a piece has passed its checksum, the trainer's array stands in for it."""
+        owned = (version.arrays for version in publisher.share.server.versions.values())
+        add_array(held, checksum, next((a[checksum] for a in owned if checksum in a), array))
+
+    class Forgetful(UniformEngine):
+        async def update(self, version, tensors):
+            async for _ in tensors:
+                pass
+            self.versions.append(version)
 
     config = config.model_copy(update={"network": config.network.model_copy(update=network(count))})
-    engines = [UniformEngine(config) for _ in range(count)]
+    engines = [Forgetful(config) for _ in range(count)]
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(mock.patch("tunix_sampler.weights.follower.fetch", fetch_and_compare))
+        stack.enter_context(mock.patch.object(HeldPieces, "add_array", share_memory))
         publisher = await stack.enter_async_context(publishing(config))
         tasks = [
             await stack.enter_async_context(sampling(config, address, engine))
@@ -179,12 +183,12 @@ async def fleet(config, snapshots, count):
 
         async def publish(version):
             """Returns the bytes that the trainer sent."""
-            sent = publisher.weights_server.sent_bytes
+            sent = publisher.share.server.sent_bytes
             publisher.offer(Offer(version, snapshots[version - 1], engines[0].logits, "bfloat16"))
             while not all(engine.versions[-1] == version for engine in engines):
                 for ended in (await asyncio.wait(tasks, timeout=0.1))[0]:
                     ended.result()
-            return publisher.weights_server.sent_bytes - sent
+            return publisher.share.server.sent_bytes - sent
 
         yield config, publisher, publish
 
@@ -192,9 +196,9 @@ async def fleet(config, snapshots, count):
 async def measure_traffic(config, snapshots):
     async with fleet(config, snapshots, 1) as (own, publisher, publish):
         full, difference = await publish(1), await publish(2)
-        await measure_rate(own, publisher.weights_server.weights)
+        await measure_rate(own, publisher)
     changed = sum(
-        np.count_nonzero(old.view("u2") != snapshots[1][name].view("u2"))
+        np.count_nonzero(np.asarray(old).view("u2") != np.asarray(snapshots[1][name]).view("u2"))
         for name, old in snapshots[0].items()
     )
     print_table(
@@ -282,6 +286,32 @@ async def measure_pause(config, snapshots):
     )
 
 
+async def measure_host_work(run_file, config, snapshots):
+    """A real sampler with no requests, in a process of its own, so all its CPU time is the update's."""
+    from tests.support.network import until
+    from tests.support.publishing import UniformEngine, publishing
+    from tunix_trainer.weights.publisher import Offer
+
+    logits, size = UniformEngine(config).logits, sum(a.nbytes for a in snapshots[0].values())
+    # The probe's logits are not this model's, so the join check is told to pass anything.
+    run_file.write_text(
+        run_file.read_text().replace("sampler:", "sampler:\n  join_tolerance: 1000")
+    )
+    costs = []
+    with service("sampler", run_file, config.network.samplers[0]) as sampler:
+        async with publishing(config) as publisher:
+            for version in range(3 + REPEATS):
+                before = cpu_seconds(sampler)
+                publisher.offer(Offer(version, snapshots[version % 2], logits, "bfloat16"))
+                await until(lambda version=version: publisher.oldest_served == version)
+                costs.append((cpu_seconds(sampler) - before) / (size / 1e9))
+            largest = max(map(np.size, publisher.share.server.versions[version].arrays.values()))
+    print_table(
+        ["A sampler's core-seconds a GB: a full copy", "A difference (target: 2)", "Largest piece"],
+        [[f"{costs[1]:.2f}", spread(costs[3:]), f"{2 * largest / 1e6:.0f} MB"]],
+    )
+
+
 def main() -> None:
     from safetensors.numpy import save_file
 
@@ -306,5 +336,7 @@ def main() -> None:
         )
         snapshots = train_one_step(model)
         asyncio.run(measure_traffic(config, snapshots))
-        save_file(unstack(snapshots[0], model), folder / "model.safetensors")
+        stored = {name: np.asarray(array) for name, array in snapshots[0].items()}
+        save_file(unstack(stored, model), folder / "model.safetensors")
         asyncio.run(measure_pause(config, snapshots))
+        asyncio.run(measure_host_work(Path(scratch, "run.yaml"), config, snapshots))

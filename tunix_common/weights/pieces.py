@@ -23,7 +23,8 @@ from tunix_common.protos.weights_pb2 import Difference, Piece, PieceManifest
 T = TypeVar("T")
 
 MAX_PIECE_BYTES = 64_000_000
-MAX_DIFFERENCES = 8
+# A sampler that is further behind gets a full copy, which must take fewer steps than this to arrive.
+MAX_DIFFERENCES = 16
 DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 _ALIGNMENT = 64

@@ -10,8 +10,8 @@ _GIB = 2**30
 # Python, the TPU runtime and the compiler at work. Assumed.
 _RUNTIME_GIB = 16
 _TRAINER_VERSIONS = 3
-# A sampler patches the previous version into the new one.
-_SAMPLER_VERSIONS = 2
+# A sampler patches the previous version into the new one, and keeps up to half a copy of differences.
+_SAMPLER_VERSIONS = 2.5
 _TENSORS_IN_FLIGHT = 3
 # Orbax copies a host's share off its devices before it writes: a weight and Adam's two moments.
 _CHECKPOINT_BYTES = 3 * 4

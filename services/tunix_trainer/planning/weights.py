@@ -9,6 +9,7 @@ Rates are in bytes a second. Those that were measured come from one CPU core, no
 
 from dataclasses import dataclass
 
+from tunix_common.weights.pieces import MAX_PIECE_BYTES
 from tunix_trainer.planning.sizes import ModelSizes
 
 COPY_OFF_RATE = 10e9
@@ -21,6 +22,8 @@ FETCH_RATE = 1.5e9
 """What one Python process takes in over gRPC, from however many peers."""
 PATCH_RATE = 658e6
 """For each thread, in bytes of weights made."""
+FURTHER_PATCH_RATE = 1.5e9
+"""For each version that was skipped. Its patch is applied to a copy that is already made."""
 ASSEMBLE_RATE = 2e9
 """For each thread, in bytes of tensors put together from their pieces."""
 UPLOAD_RATE = 3.6e9
@@ -29,7 +32,6 @@ THREADS = 32
 """For checksums, differences and patches, which are assumed to scale perfectly."""
 DIFFERENCE_RATIO = 38
 """How many times smaller than a full copy one step's difference is, in bfloat16."""
-PIECE_BYTES = 64e6
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def weight_latency(
 ) -> WeightLatency:
     """Without `difference` a full copy travels, as it does to a sampler that has just joined."""
     whole = sizes.published_bytes
-    share, piece = whole / hosts, min(whole, PIECE_BYTES)
+    share, piece = whole / hosts, min(whole, MAX_PIECE_BYTES)
     # Each of these is in seconds for one byte of weights.
     digesting = patching = 1 / CHECKSUM_RATE
     patching += 1 / ASSEMBLE_RATE
