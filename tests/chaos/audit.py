@@ -1,8 +1,8 @@
 """Checks the promise against the witnesses' records and the final weights. It never opens run.db."""
 
-import warnings
 from collections import Counter, defaultdict
 
+import numpy as np
 import orbax.checkpoint as ocp
 
 from tests.chaos.witnesses import digest
@@ -26,8 +26,10 @@ class Audit:
     def _history_of_the_final_weights(self):
         """Follows the trainers' hashes back from the checkpoint on disk, a step at a time."""
         (folder,) = self.config.run_dir.glob(f"checkpoints/*/{self.steps}/params")
-        with warnings.catch_warnings(action="ignore"):  # Orbax would like to be given a sharding.
-            weights = digest(ocp.PyTreeCheckpointer().restore(folder))
+        reader = ocp.PyTreeCheckpointer()
+        names = reader.metadata(folder).item_metadata.tree
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        weights = digest(reader.restore(folder, restore_args=as_numpy))
         by_result = {(line["step"], line["after"]): line for line in self.records["applied"]}
         history = []
         for step in range(self.steps, 0, -1):

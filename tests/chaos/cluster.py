@@ -47,7 +47,7 @@ class Cluster:
         run_file = write_run_file(folder, model, environments=environments, **sections)
         self.config = load_run_file(run_file)
         self.processes = {p.name: p for p in plan_processes(self.config, run_file, [])}
-        for process in self.processes.values():
+        for process in [*self.processes.values(), *self.processes["trainer"].followers]:
             module = process.command.index("-m")
             process.command[module : module + 2] = [witnesses.__file__, str(self.records)]
         self.proxies = self._add_proxies() if proxied else {}
@@ -84,29 +84,41 @@ class Cluster:
         return [name for name in self.processes if name.startswith(prefix)]
 
     def is_running(self, name):
-        child = self.processes[name].child
-        return child is not None and child.poll() is None and child.pid not in self._thaws
+        children = self.children(name)
+        return bool(children) and all(
+            c.poll() is None and c.pid not in self._thaws for c in children
+        )
 
     @property
     def published(self):
         path = Path(self.config.run_dir, "metrics.jsonl")
         return path.read_text().count("\n") if path.exists() else 0
 
-    def kill(self, name):
-        self.processes[name].kill()
+    def children(self, name):
+        """The process of this service, and for a trainer those of its other hosts too."""
+        process = self.processes[name]
+        return [one.child for one in (process, *process.followers) if one.child]
 
-    def freeze(self, name, seconds):
-        child = self.processes[name].child
+    def kill(self, name, host=0):
+        """A trainer's other hosts are left to notice by themselves."""
+        if self.processes[name].followers and (children := self.children(name)):
+            self._signalled.add(children[0].pid)
+            children[host].kill()
+        else:
+            self.processes[name].kill()
+
+    def freeze(self, name, seconds, host=0):
+        child = self.children(name)[host]
         child.send_signal(signal.SIGSTOP)
         self.held_up.add(child.pid)
         self._thaws[child.pid] = child, time.monotonic() + seconds
 
-    def remove(self, name):
+    def remove(self, name, host=0):
         """Sends it SIGTERM, and does not start it again until it is in `wanted`."""
         self.wanted.discard(name)
-        if child := self.processes[name].child:
-            self._signalled.add(child.pid)
-            child.terminate()
+        if children := self.children(name):
+            self._signalled.add(children[0].pid)
+            children[host].terminate()
 
     def wait_until(self, condition):
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -151,6 +163,8 @@ class Cluster:
 
     def _ended_in_order(self, process):
         if process.child.pid in self._signalled:
-            return process.status in (0, EXIT_INTERRUPTED, -signal.SIGTERM)
+            # JAX aborts a host that has lost another.
+            lost_a_host = [-signal.SIGKILL, -signal.SIGABRT] if process.followers else []
+            return process.status in (0, EXIT_INTERRUPTED, -signal.SIGTERM, *lost_a_host)
         # A frozen broker may hear a dead process's greeting after its successor's.
         return "StatusCode.ABORTED" in process.log.read_text()[-2000:]

@@ -16,5 +16,8 @@ def test_a_hundred_faults(tiny_model, tmp_path):
     faults += draw.choices(faults, k=100 - len(faults))
     draw.shuffle(faults)
     sampler = {"replicas": 3, "differences": "always"}
-    cluster = Cluster(tmp_path, tiny_model, hosts=2, rollout={"replicas": 2}, sampler=sampler)
-    survive(cluster, [faults[start : start + 4] for start in range(0, len(faults), 4)])
+    cluster = Cluster(
+        tmp_path, tiny_model, hosts=2, rollout={"replicas": 2}, sampler=sampler, train={"hosts": 2}
+    )
+    transfers = [("trainer", "trainer"), ("trainer", "sampler"), ("sampler", "sampler")] * 2
+    survive(cluster, [faults[start : start + 4] for start in range(0, len(faults), 4)], transfers)

@@ -16,7 +16,8 @@ def test_short_chaos(tiny_model, tmp_path):
     random.Random(SEED).shuffle(faults)
     sampler = {"replicas": 2, "differences": "always"}
     cluster = Cluster(tmp_path, tiny_model, rollout={"replicas": 2}, sampler=sampler)
-    survive(cluster, [faults[start : start + 3] for start in range(0, len(faults), 3)])
+    bursts = [faults[start : start + 3] for start in range(0, len(faults), 3)]
+    survive(cluster, bursts, transfers=[("sampler", "sampler")])
 
 
 def test_cut_connections_lose_nothing(tiny_model, tmp_path):

@@ -65,13 +65,18 @@ def _marks_in(batch):
 
 
 def digest(params):
+    """Of a trainer's several hosts, all must call this."""
+    from jax.experimental.multihost_utils import process_allgather
+
     hashed = hashlib.sha256()
     for name in sorted(params):
-        hashed.update(np.asarray(params[name]).tobytes())
+        hashed.update(np.asarray(process_allgather(params[name], tiled=True)).tobytes())
     return hashed.hexdigest()
 
 
 def _watch_trainer(records):
+    import jax
+
     from tunix_trainer.learning.learner import Learner
 
     accumulate, apply, drop = Learner.accumulate, Learner.apply, Learner.drop_partial_step
@@ -89,12 +94,36 @@ def _watch_trainer(records):
         before = digest(self.state.params)
         metrics = apply(self, *arguments)
         after = digest(self.state.params)
-        write(records, "applied", step=self.version, before=before, after=after, marks=summed)
+        if jax.process_index() == 0:
+            write(records, "applied", step=self.version, before=before, after=after, marks=summed)
         summed.clear()
         return metrics
 
     Learner.accumulate, Learner.apply = watched_accumulate, watched_apply
     Learner.drop_partial_step = watched_drop
+    _watch_transfers(records, "trainer")
+
+
+def hold_flag(records, service):
+    """While this file exists, that service stops in the middle of each transfer that it sends."""
+    return Path(records).with_name(f"hold-{service}")
+
+
+def _watch_transfers(records, service="sampler"):
+    from tunix_common.weights.transfer import PieceServer
+
+    fetch, flag = PieceServer.FetchPieces, hold_flag(records, service)
+
+    async def FetchPieces(self, request, context):
+        sent = 0
+        async for response in fetch(self, request, context):
+            if (sent := sent + 1) == 4 and flag.exists():
+                flag.with_suffix(f".{os.getpid()}").touch()
+                while flag.exists():
+                    await asyncio.sleep(0.05)
+            yield response
+
+    PieceServer.FetchPieces = FetchPieces
 
 
 def _watch_worker(records):
@@ -141,5 +170,6 @@ if __name__ == "__main__":
     from tunix_console.cli import main
 
     folder = sys.argv.pop(1)
-    {"trainer": _watch_trainer, "rollout": _watch_worker}.get(sys.argv[2], lambda _: None)(folder)
+    watchers = {"trainer": _watch_trainer, "rollout": _watch_worker, "sampler": _watch_transfers}
+    watchers.get(sys.argv[2], lambda _: None)(folder)
     main()
