@@ -151,3 +151,16 @@ def test_a_subclass_cannot_take_over_its_parents_names():
 
     with pytest.raises(TypeError, match="Derived needs `presets` of its own"):
         registry._by_name(Grpo, Derived)
+
+
+@pytest.mark.parametrize(
+    "rewards", [[0.1 + 0.2, 0.3], [0.1 + 0.2 - 0.3, 0], [(0.1 + 0.2) * 2**30, 0.3 * 2**30]]
+)
+def test_rewards_that_differ_by_rounding_are_equal(rewards):
+    assert rewards[0] != rewards[1]
+    assert grading(filter="keep_unequal").advantages(rewards) is None
+    assert list(grading().advantages(rewards)) == [0, 0]
+
+
+def test_a_small_real_difference_is_kept():
+    assert grading(filter="keep_unequal").advantages([1, 1 + 1e-9])[1] > 0

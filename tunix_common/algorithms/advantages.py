@@ -5,11 +5,20 @@ Equal rewards give exact zeros, which spares their group the forward pass.
 
 import numpy as np
 
+_ROUNDING = 1e-12
+
+
+def all_equal(rewards: np.ndarray) -> bool:
+    """Whether the rewards differ by no more than rounding, as 0.1 + 0.2 and 0.3 do.
+
+    Parts may cancel, as in 0.1 + 0.2 - 0.3, so the tolerance does not shrink with a reward below 1.
+    """
+    return bool(np.ptp(rewards) <= _ROUNDING * max(1, np.abs(rewards).max()))
+
 
 def centered(rewards: np.ndarray) -> np.ndarray:
     """Each reward less the group's mean."""
-    # The mean of equal floats can differ from them in the last bit.
-    if rewards.min() == rewards.max():
+    if all_equal(rewards):
         return np.zeros_like(rewards)
     return rewards - rewards.mean()
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tunix_common.algorithms.advantages import all_equal
+
 
 def keep_all(rewards: np.ndarray) -> bool:
     return True
@@ -9,4 +11,4 @@ def keep_all(rewards: np.ndarray) -> bool:
 
 def keep_unequal(rewards: np.ndarray) -> bool:
     """DAPO's dynamic sampling: equal rewards teach nothing, so another group takes the place."""
-    return bool(rewards.min() < rewards.max())
+    return not all_equal(rewards)

@@ -8,7 +8,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from tunix_broker.store.records import Group
+from tunix_common.algorithms.advantages import all_equal
 from tunix_common.config import RunConfig
 
 MAX_FAILED_GROUPS = 16
@@ -75,7 +78,7 @@ class FilteredGroups:
         self._causes: Counter[str] = Counter()
 
     def add(self, environment: str, rewards: Sequence[float]) -> None:
-        equal = min(rewards) == max(rewards)
+        equal = all_equal(np.array(rewards))
         cause = f"every reward is {rewards[0]:g}" if equal else "the rewards differ"
         self._causes[f"{environment}: {cause}"] += 1
 
