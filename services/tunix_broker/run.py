@@ -42,7 +42,7 @@ class Run:
         more_metrics: Callable[[StepApplied], Mapping[str, Any]] = lambda _: {},
     ) -> None:
         """`more_metrics` adds to each step's line in metrics.jsonl, as the step is published."""
-        self._config = config
+        self.config = config
         self._more_metrics = more_metrics
         self.store = store
         self.vocabulary = inputs.vocabulary
@@ -166,7 +166,7 @@ class Run:
         send(TrainResponse(welcome=Welcome(published=self.admission.published)))
         if hello.saved.step:
             send(TrainResponse(retain=self.fencing.record(hello.saved)))
-        feed = Feed(self._config, self.store, hello.version, hello.buckets)
+        feed = Feed(self.config, self.store, hello.version, hello.buckets)
         self.trainer = TrainerLink(feed, send, close)
         return self.trainer
 

@@ -28,7 +28,7 @@ async def serve(config: RunConfig, server: Server, name: str | None) -> None:
         for e in config.environments
     }
     name = name or f"{socket.gethostname()}/{server.address}"
-    worker = RolloutWorker(name, config.rollout.max_episodes, setups, samplers, server.draining)
+    worker = RolloutWorker(name, config, setups, samplers, server.draining)
 
     # Thousands of episodes are millions of live objects, which a full collection walks in vain.
     gc.freeze()

@@ -11,6 +11,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import grpc
+
+from tunix_common.config import RunConfig
+from tunix_common.errors import InputError, first_cause
 from tunix_common.protos import broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import (
     CollectRequest,
@@ -29,6 +33,7 @@ from tunix_rollout.clients.sampler import Samplers
 
 _STATUS_SECONDS = 0.5
 _LEAVING_SECONDS = 2
+_UNFIT = grpc.StatusCode.FAILED_PRECONDITION
 _log = logging.getLogger(__name__)
 
 
@@ -48,13 +53,13 @@ class RolloutWorker:
     def __init__(
         self,
         name: str,
-        capacity: int,
+        config: RunConfig,
         setups: Mapping[str, EpisodeSetup],
         samplers: Samplers,
         draining: asyncio.Event,
     ) -> None:
         self._name = name
-        self._capacity = capacity
+        self._config = config
         self._setups = setups
         self._samplers = samplers
         self._draining = draining
@@ -77,7 +82,15 @@ class RolloutWorker:
 
     async def run(self, broker: broker_pb2_grpc.BrokerServiceStub) -> None:
         async with asyncio.TaskGroup() as episodes:
-            await reconnecting("broker", lambda: self._converse(Stream(broker.Collect()), episodes))
+            try:
+                await reconnecting(
+                    "broker", lambda: self._converse(Stream(broker.Collect()), episodes)
+                )
+            except Exception as error:
+                cause = first_cause(error)
+                if isinstance(cause, grpc.aio.AioRpcError) and cause.code() == _UNFIT:
+                    raise InputError(cause.details()) from None
+                raise
 
     async def _converse(
         self, stream: Stream[CollectRequest, CollectResponse], episodes: asyncio.TaskGroup
@@ -85,6 +98,8 @@ class RolloutWorker:
         self._outbox = asyncio.Queue()
         hello = self._status()
         hello.status.holds.extend(Hold(group=g, number=h.number) for g, h in self._held.items())
+        hello.status.sampling.update(self._config.sampling_settings())
+        hello.status.environments.extend(self._setups)
         self._outbox.put_nowait(hello)
         for held in self._held.values():
             for submit in held.finished.values():
@@ -120,7 +135,7 @@ class RolloutWorker:
     def _status(self) -> CollectRequest:
         status = WorkerStatus(
             worker=self._name,
-            capacity=0 if self._draining.is_set() else self._capacity,
+            capacity=0 if self._draining.is_set() else self._config.rollout.max_episodes,
             sampler_load=self._sampler_load,
             no_sampler=not self._samplers.pool.ready,
             absent_environments=[name for name, s in self._setups.items() if not s.hosts.ready],

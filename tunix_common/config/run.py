@@ -1,5 +1,6 @@
 """The whole run file, and the rules that span its sections."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -97,6 +98,16 @@ class RunConfig(Section):
     def rollout_of(self, environment: EnvironmentConfig) -> RolloutConfig:
         """The `rollout` section, with this environment's own limits."""
         return self.rollout.model_copy(update=environment.rollout.model_dump(exclude_none=True))
+
+    def sampling_settings(self) -> dict[str, str]:
+        """What a rollout worker must share with the run, as JSON by dotted key.
+
+        Tokens that were sampled at another temperature than the trainer's would bias the ratio.
+        """
+        return {
+            "rollout.temperature": json.dumps(float(self.rollout.temperature)),
+            "eval.temperature": json.dumps(self.eval.temperature),
+        }
 
     def addresses_of(self, environment: EnvironmentConfig) -> list[str]:
         """Where an environment is served: its remote servers, or else its hosts."""

@@ -17,7 +17,14 @@ class CollectRequest(_message.Message):
     def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker", "capacity", "holds", "sampler_load", "no_sampler", "absent_environments", "leaving")
+    __slots__ = ("worker", "capacity", "holds", "sampler_load", "no_sampler", "absent_environments", "leaving", "sampling", "environments")
+    class SamplingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     WORKER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +32,8 @@ class WorkerStatus(_message.Message):
     NO_SAMPLER_FIELD_NUMBER: _ClassVar[int]
     ABSENT_ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     capacity: int
     holds: _containers.RepeatedCompositeFieldContainer[Hold]
@@ -32,7 +41,9 @@ class WorkerStatus(_message.Message):
     no_sampler: bool
     absent_environments: _containers.RepeatedScalarFieldContainer[str]
     leaving: bool
-    def __init__(self, worker: _Optional[str] = ..., capacity: _Optional[int] = ..., holds: _Optional[_Iterable[_Union[Hold, _Mapping]]] = ..., sampler_load: _Optional[float] = ..., no_sampler: _Optional[bool] = ..., absent_environments: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    sampling: _containers.ScalarMap[str, str]
+    environments: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, worker: _Optional[str] = ..., capacity: _Optional[int] = ..., holds: _Optional[_Iterable[_Union[Hold, _Mapping]]] = ..., sampler_load: _Optional[float] = ..., no_sampler: _Optional[bool] = ..., absent_environments: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., sampling: _Optional[_Mapping[str, str]] = ..., environments: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("group", "number")

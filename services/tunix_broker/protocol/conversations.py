@@ -9,7 +9,12 @@ from collections.abc import Callable
 
 import grpc
 
-from tunix_broker.protocol.validation import find_fault, find_status_fault, find_trainer_fault
+from tunix_broker.protocol.validation import (
+    find_fault,
+    find_status_fault,
+    find_trainer_fault,
+    find_worker_mismatch,
+)
 from tunix_broker.run import Run
 from tunix_broker.scheduling.leases import Send
 from tunix_broker.training.feed import TrainerLink
@@ -56,6 +61,8 @@ class WorkerConversation:
         self._leases = run.dispatcher.leases
         self._send = send
         self._worker = ""
+        self._mismatch: str | None = None
+        """Kept, since only the first status has the settings, and more may be on their way."""
 
     def hear(self, request: CollectRequest) -> None:
         if fault := find_status_fault(request.status):
@@ -63,6 +70,14 @@ class WorkerConversation:
         if not self._worker:
             if not request.status.worker:
                 raise Refused("The first message must be a WorkerStatus with a name.")
+            self._mismatch = self._mismatch or find_worker_mismatch(
+                request.status, self._run.config
+            )
+            if self._mismatch:
+                raise Refused(
+                    f"The rollout worker is refused: {self._mismatch}. "
+                    "Restart it with the broker's run file."
+                )
             self._worker = request.status.worker
             self._leases.connect(request.status, self._send)
         worker = self._leases.workers.get(self._worker)

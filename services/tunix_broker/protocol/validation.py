@@ -7,6 +7,8 @@ import numpy as np
 
 from tunix_broker.training.packing import targets_in_a_message
 from tunix_common.algorithms.base import Column
+from tunix_common.config import RunConfig
+from tunix_common.config.changes import differences
 from tunix_common.episodes import GRADED, NOT_SAMPLED
 from tunix_common.protos.broker_pb2 import Bucket, TrainRequest, WorkerStatus
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment, Span
@@ -41,6 +43,18 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
 def find_status_fault(status: WorkerStatus) -> str | None:
     if status.capacity < 0 or not 0 <= status.sampler_load < math.inf:
         return "its capacity or load is negative or not finite"
+    return None
+
+
+def find_worker_mismatch(status: WorkerStatus, config: RunConfig) -> str | None:
+    """Says how a worker's run file differs from the broker's, in what would spoil its episodes."""
+    ours = config.sampling_settings()
+    if keys := differences(ours, status.sampling):
+        key = keys[0]
+        return f"its {key} is {status.sampling[key][:100]}, and the broker's is {ours[key]}"
+    for environment in config.environments:
+        if status.environments and environment.name not in status.environments:
+            return f"it has no environment `{environment.name}`"
     return None
 
 
