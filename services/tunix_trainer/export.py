@@ -19,7 +19,7 @@ from tunix_common.config.lora import LoraConfig
 from tunix_common.errors import InputError
 from tunix_common.models.adapters import Merged
 from tunix_common.models.config import ModelConfig, read_model_config
-from tunix_common.models.hub import TEXT_FILES, model_folder, read_config
+from tunix_common.models.hub import TEMPLATE_FILES, TEXT_FILES, model_folder, read_config
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_trainer.checkpoints import read_params
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
@@ -64,6 +64,19 @@ def export_adapter(
     _write(source, target, _ADAPTER, keys, tensors)
 
 
+def copy_text_files(source: Path, target: Path) -> None:
+    """Copies the configuration, the tokenizer and the chat templates."""
+    # A template that another model's export left here would be preferred to this model's own.
+    for path in [path for pattern in TEMPLATE_FILES for path in target.glob(pattern)]:
+        if not (source / path.relative_to(target)).exists():
+            path.unlink()
+    for path in (path for pattern in TEXT_FILES for path in source.glob(pattern)):
+        if not path.name.endswith(".index.json"):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
 def _trained_tensors(
     checkpoint_dir: str, step: int, config: ModelConfig, lora: LoraConfig | None
 ) -> Mapping[str, np.ndarray]:
@@ -79,9 +92,7 @@ def _write(
     tensors: Mapping[str, np.ndarray],
 ) -> None:
     target.mkdir(parents=True, exist_ok=True)
-    for path in (path for pattern in TEXT_FILES for path in source.glob(pattern)):
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, target / path.name)
+    copy_text_files(source, target)
     # transformers would combine what an earlier export of the other kind left here with this one.
     for name in (*_MODEL, *_ADAPTER):
         (target / name).unlink(missing_ok=True)

@@ -6,29 +6,17 @@ from typing import Any
 
 from tunix_common.errors import InputError
 
-TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-"""The configuration, the tokenizer and the chat template."""
+TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
+TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*.jinja"]
+"""The configuration, the tokenizer and the chat templates."""
 
 
 def model_folder(model: str, *, weights: bool = False) -> Path:
     """Returns a folder that holds the model, downloading only what is needed and missing."""
-    if Path(model).is_absolute():
-        return Path(model)
-    import huggingface_hub
-
-    files = {
-        "allow_patterns": [*TEXT_FILES, "*.safetensors"] if weights else TEXT_FILES,
-        "ignore_patterns": ["*/*"],
-    }
-    download: Any = huggingface_hub.snapshot_download
+    if folder := local_model_folder(model, weights=weights):
+        return folder
     try:
-        folder = Path(download(model, local_files_only=True, **files))
-        if _is_complete(folder, weights):
-            return folder
-    except OSError:
-        pass
-    try:
-        return Path(download(model, **files))
+        return _snapshot(model, weights)
     except Exception as error:
         raise InputError(
             f"model: `{model}` is not a folder, and the Hugging Face Hub did not supply it "
@@ -37,13 +25,72 @@ def model_folder(model: str, *, weights: bool = False) -> Path:
         ) from error
 
 
+def local_model_folder(model: str, *, weights: bool = False) -> Path | None:
+    """The model's folder, or None if it would have to be downloaded."""
+    if Path(model).is_absolute():
+        return Path(model)
+    try:
+        folder = _snapshot(model, weights, local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return folder if _is_complete(folder, weights) else None
+
+
+def _snapshot(model: str, weights: bool, **options: Any) -> Path:
+    import huggingface_hub
+
+    wanted = [*TEXT_FILES, "*.safetensors"] if weights else TEXT_FILES
+    # The Hub's `*` also matches a slash, and subfolders hold other copies of the model.
+    in_subfolders = [f"*/{pattern}" for pattern in wanted if not pattern.endswith(".jinja")]
+    download: Any = huggingface_hub.snapshot_download
+    return Path(download(model, allow_patterns=wanted, ignore_patterns=in_subfolders, **options))
+
+
+def read_chat_templates(folder: Path) -> tuple[str, str]:
+    """The model's chat template for a conversation without tools, and for one with tools.
+
+    They are found as transformers finds them, but without the seconds that importing it takes.
+    """
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        files["default"] = path
+    templates = {name: path.read_text(encoding="utf-8") for name, path in files.items()}
+    # An older processor, such as Gemma 3's, saves its template in the second file.
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if not templates and (folder / name).is_file():
+            templates = _named_templates(_read_json(folder / name).get("chat_template"))
+    if not templates:
+        raise InputError(f"model: {folder} has no chat template. Use an instruction-tuned model.")
+    if "default" not in templates:
+        raise InputError(
+            f"model: {folder} has the chat templates {', '.join(templates)}, but no default one. "
+            "Copy the one to use to chat_template.jinja."
+        )
+    return templates["default"], templates.get("tool_use", templates["default"])
+
+
+def _named_templates(stored: Any) -> dict[str, str]:
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    if isinstance(stored, dict):
+        return stored
+    return {"default": stored} if stored else {}
+
+
+def read_end_tokens(folder: Path) -> list[int]:
+    """The ids at which transformers' `generate` would stop."""
+    if (path := folder / "generation_config.json").is_file():
+        listed = _read_json(path).get("eos_token_id")
+    else:
+        listed = (
+            read_config(folder).get("eos_token_id") if (folder / "config.json").is_file() else []
+        )
+    return [listed] if isinstance(listed, int) else listed or []
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """Returns the model's `config.json`. For a multimodal Gemma 3, only its text model's keys."""
-    path = folder / "config.json"
-    try:
-        keys = dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError) as error:
-        raise InputError(f"model: {path} cannot be read: {error}") from error
+    keys = _read_json(folder / "config.json")
     if keys.get("model_type") != "gemma3":
         return keys
     shared = {k: v for k, v in keys.items() if k.endswith(("_token_id", "quantization_config"))}
@@ -52,12 +99,21 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that the folder should hold."""
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-    return [folder / name for name in sorted(names)]
+    """The safetensors files that the folder should hold. As in transformers, a single one wins."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    match _read_json(index):
+        case {"weight_map": {**files}} if files and all(isinstance(n, str) for n in files.values()):
+            return [folder / name for name in sorted(set(map(str, files.values())))]
+    raise InputError(f"model: {index} is damaged: its `weight_map` names no files. Fetch it again.")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"model: {path} cannot be read: {error}") from error
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
