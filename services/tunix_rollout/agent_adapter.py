@@ -5,8 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tunix_common.agents import ModelAgent
+from tunix_common.agents import ModelAgent, ToolAgent
+from tunix_common.agents.messages import Message, plain_message
+from tunix_common.agents.parsers import DEFAULT_FORMAT
 from tunix_common.agents.records import LAST_REPLY, ReplyInfo
+from tunix_common.agents.tool import settle_format
 from tunix_common.config import EnvironmentConfig
 from tunix_common.environments.styles import batched_observation, batched_task
 from tunix_common.errors import InputError
@@ -15,7 +18,6 @@ from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_observation, encode_action
 from tunix_common.user_code.conversion import to_text
 from tunix_common.user_code.loading import load_arguments, load_object
-from tunix_rollout.tokens.reply_tree import Message
 
 _TOOL_ENVIRONMENT = "tunix_common.environments:ToolEnvironment"
 
@@ -62,14 +64,17 @@ class AgentAdapter:
         task_json: str,
         first: Outcome,
         takes_tools: bool,
+        call_format: str | None = DEFAULT_FORMAT,
     ) -> None:
-        """`takes_tools` is whether the chat template has a place for tool schemas."""
+        """The chat template `takes_tools` if it has a place for schemas, and has a `call_format`."""
         self._task = parse_json(task_json)
         self._tunix_style = config.task_style == "tunix"
         self.counts: dict[str, int] = {}
         """How often the agent has met each event that it counts, such as a malformed call."""
         LAST_REPLY.set(None)  # An earlier attempt at the episode ran in this context too.
         self._agent = agent = make_agent()
+        if isinstance(agent, ToolAgent):
+            settle_format(agent, call_format)
         agent.reset()
         agent.trajectory.task = batched_task(self._task) if self._tunix_style else self._task
         self.tools: list[Message] = []
@@ -83,13 +88,31 @@ class AgentAdapter:
             elif agent.tool_schemas:
                 self._tools_text = agent.describe_tools(agent.tool_schemas)
         self._update(first, 0.0, done=first.terminated or first.truncated)
+        self.prefill = ""
+        """The start of the next reply: the assistant's message with which the first prompt ends."""
+        self._prefill_place: tuple[int, Message] | None = None
+        self._take_prefill()
+
+    def _take_prefill(self) -> None:
+        """The reply's text will begin with the prefill, so its own message is no longer shown."""
+        messages = self._agent.chat_completions
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            return
+        last = plain_message(messages[-1])
+        if "tool_calls" in last:
+            raise InputError("the prompt ends with an assistant's tool call, which has no result")
+        self.prefill, self._prefill_place = last["content"], (len(messages) - 1, last)
 
     def messages(self) -> list[Message]:
         """What the model is shown next. The content of each is text."""
         messages = [
-            message if type(message.get("content")) is str else _with_text(message)
+            message if type(message.get("content")) is str else plain_message(message)
             for message in self._agent.chat_completions
         ]
+        if self._prefill_place:
+            place, prefill = self._prefill_place
+            if place < len(messages) and plain_message(messages[place]) == prefill:
+                del messages[place]
         if not self._tools_text:
             return messages
         if messages and messages[0]["role"] == "system":
@@ -100,6 +123,7 @@ class AgentAdapter:
     def act(self, text: str, reply: ReplyInfo) -> Step:
         """Gives the agent the model's reply, and returns its action for the environment."""
         LAST_REPLY.set(reply)
+        self.prefill = ""
         step = encode_action(self._agent.update_from_model(text).action)
         step.reply.tokens, step.reply.cut_off = reply.tokens, reply.cut_off
         counts = getattr(self._agent.trajectory, "counts", {})
@@ -118,10 +142,3 @@ class AgentAdapter:
         self._agent.update_from_env(
             observation, reward, done, parse_json(outcome.info_json or "{}")
         )
-
-
-def _with_text(message: Message) -> Message:
-    content: Any = message.get("content")
-    if getattr(content, "shape", None) == (1,):
-        content = content.item()
-    return message | {"content": to_text(content)}

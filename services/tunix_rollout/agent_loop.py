@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import grpc
 import numpy as np
 
+from tunix_common.agents.messages import Message
 from tunix_common.agents.records import ReplyInfo
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.episodes import GRADED
@@ -28,7 +29,7 @@ from tunix_rollout.agent_adapter import AgentAdapter
 from tunix_rollout.clients.environment import EnvironmentClient
 from tunix_rollout.clients.sampler import SamplerClient, Samplers
 from tunix_rollout.tokens.chat import Chat
-from tunix_rollout.tokens.reply_tree import GrowingSegment, Message, NoRoom, ReplyTree
+from tunix_rollout.tokens.reply_tree import GrowingSegment, NoRoom, ReplyTree
 
 _STATUS = {
     Finish.REASON_COMPLETED: Episode.STATUS_COMPLETED,
@@ -79,7 +80,9 @@ class AgentLoop:
 
         Raises NoRoom, before any of it, if the conversation has outgrown its token limit.
         """
-        reply = await self._tree.sample(self._agent.messages(), self._agent.tools)
+        reply = await self._tree.sample(
+            self._agent.messages(), self._agent.tools, self._agent.prefill
+        )
         step = self._agent.act(reply.text, ReplyInfo(reply.end - reply.start, reply.cut_off))
         outcome = await self._environment.step(step)
         self.turns += 1
@@ -198,7 +201,12 @@ class _Attempt:
             )
         )
         agent = AgentAdapter(
-            setup.environment, setup.make_agent, lease.task_json, first, setup.chat.takes_tools
+            setup.environment,
+            setup.make_agent,
+            lease.task_json,
+            first,
+            setup.chat.takes_tools,
+            setup.chat.call_format,
         )
         tree = ReplyTree(
             setup.chat,

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.runs import make_config, tunixctl, write_run_file
+from tests.support.tiny import write_model
 from tunix_common.errors import InputError
 from tunix_console.local.preflight import preflight
 
@@ -98,3 +99,34 @@ def test_a_broken_last_row_stops_train_before_it_writes_anything(tiny_model, tmp
     error = tunixctl("train", run_file, status=2).stderr
     assert error.startswith(f"error: {tmp_path}/tasks.jsonl, line 1001: the text ends")
     assert not (tmp_path / "run").exists()
+
+
+def said_of(folder, model, task, **agent_args):
+    (folder / "mine.py").write_text(CODE)
+    (folder / "t.jsonl").write_text(json.dumps(task))
+    environment = {
+        "class": "tunix_common.environments:ToolEnvironment",
+        "args": {"reward_fn": "mine.py:reward"},
+        "agent": {"class": "tunix_common.agents:ToolAgent", "args": agent_args},
+        "tasks": "t.jsonl",
+    }
+    said = []
+    preflight(make_config(folder, model, environment=environment), said.append)
+    return "\n".join(said)
+
+
+def test_it_says_how_it_reads_a_prompt_that_could_be_meant_otherwise(tiny_model, tmp_path):
+    prompt = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    said = said_of(tmp_path, tiny_model, {"question": "a", "prompt": prompt})
+    assert "shown `prompt`, and not `question`" in said and "the model continues" in said
+
+
+def test_the_syntax_of_calls_is_checked_against_the_template(tmp_path):
+    task = {"question": "a"}
+    known = write_model(tmp_path / "known", template="<tool_call><function=f><parameter=p>")
+    assert "warning" not in said_of(tmp_path, known, task)
+    assert "template writes `qwen_xml`" in said_of(tmp_path, known, task, tool_parser_name="qwen")
+    unknown = write_model(tmp_path / "unknown", template="{{ tools }}[CALLS]{{ m.tool_calls }}")
+    with pytest.raises(InputError, match="name it in `tool_parser_name`"):
+        said_of(tmp_path, unknown, task)
+    assert "warning" not in said_of(tmp_path, unknown, task, tool_parser_name="qwen")

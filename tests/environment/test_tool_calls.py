@@ -1,13 +1,18 @@
 """Calls are read in each format, and nothing that a model writes can raise."""
 
+import enum
 import json
+from typing import Any, Literal
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted import TOOL_AGENT, config_for, reference
 from tunix_common.agents import ToolAgent
+from tunix_common.agents.parsers import FORMATS as SYNTAXES
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.environments import ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.rpc.values import decode_action, encode_action, encode_observation
@@ -55,6 +60,7 @@ def reply_then_answer(run):
         (tagged('{"name": "search", "arguments": {}}'), "no tool `search`", 0),
         (tagged('{"name": "repeat", "arguments": ["a"]}'), "must be a JSON object", 1),
         (tagged('{"name": "finish", "arguments": ["a"]}'), "must be a JSON object", 1),
+        (tagged('{"name": "finish", "arguments": {"answer": "a"}}'), "in `response`", 0),
         (tagged('{"name": "\\ud83d", "arguments": {}}'), "no tool `?`", 0),
         (tagged('{"name": "repeat", "arguments": {"times": NaN}}'), "cannot be read", 1),
         (tagged("[" * 1500), "cannot be read", 1),
@@ -80,6 +86,14 @@ async def test_a_bad_call_gets_an_error_and_the_episode_goes_on(
         ("qwen", 'So: <tool_call>{"name": "repeat", "arguments": {"text": "007", "times": 2}}'),
         ("qwen_xml", "Let me see.\n" + xml(text="007", times=2)),
         ("llama3", '{"name": "repeat", "parameters": {"text": "007", "times": 2}}'),
+        ("qwen", tagged('{"name": "repeat", "arguments": {"text": "007", "times": "2"}}')),
+        ("qwen_xml", xml(text="007", times=2).replace("<tool_call>", "Let me see.")),
+        ("qwen_xml", xml(text="007", times=2).replace("</parameter>\n", "", 1)),
+        ("qwen_xml", xml(text="007", times=2).replace("</parameter>\n", "")),
+        ("qwen_xml", xml(text="007", times=2).removesuffix("</tool_call>")),
+        ("llama3", 'I will: {"name": "repeat", "parameters": {"text": "007", "times": 2}}'),
+        ("llama3", '{"parameters": {"text": "007", "times": 2}, "name": "repeat"}'),
+        *[(name, s.write("repeat", {"text": "007", "times": 2})) for name, s in SYNTAXES.items()],
         ("llama3", '<|python_tag|>{"arguments": {"text": "007", "times": 2}, "name": "repeat"}'),
     ],
 )
@@ -97,6 +111,7 @@ def test_each_spelling_is_the_same_call(parser, reply):
             ),
         ),
         ("qwen_xml", xml(text="a") + "\n" + xml(text="b")),
+        ("llama3", " and ".join(SYNTAXES["llama3"].write("repeat", {"text": t}) for t in "ab")),
         (
             "llama3",
             "; ".join(f'{{"name": "repeat", "parameters": {{"text": "{t}"}}}}' for t in "ab"),
@@ -124,6 +139,10 @@ def test_xml_values_take_their_types_from_the_schema():
         ("qwen_xml", xml(text="cut off")[:-30]),
         ("llama3", '{"name": "repeat", "parameters": {"text": "cut o'),
         ("llama3", "<|python_tag|>print(1)"),
+        ("qwen", '{"name": "repeat", "arguments": {"text": "a"}}\n</tool_call>'),
+        ("qwen", tagged('{"name": "repeat", "args": {"text": "a"}}')),
+        ("qwen_xml", xml(text="a", times=1).replace("=times", "=text")),
+        ("qwen_xml", tagged('{"name": "repeat"}')),
     ],
 )
 def test_a_broken_call_is_not_taken_for_an_answer(parser, reply):
@@ -134,6 +153,108 @@ def test_a_broken_call_is_not_taken_for_an_answer(parser, reply):
 @pytest.mark.parametrize("reply", ["", "42", '{"name": "Paris", "country": "France"}'])
 def test_a_reply_without_a_call_is_the_answer(parser, reply):
     assert calls_in(reply, parser) == [("finish", {"response": reply})]
+
+
+class Floor(enum.StrEnum):
+    GROUND = "0"
+    FIRST = "1"
+
+
+class Guest(pydantic.BaseModel):
+    name: str
+
+
+def book(
+    floor: Floor = Floor.GROUND,
+    view: Floor | None = None,
+    nights: int | Literal["open"] = 1,
+    guests: list[Guest] | None = None,
+    host: Guest | None = None,
+    note: str | None = None,
+    late: bool = False,
+    extra: Any = None,
+): ...
+
+
+def booked(parser, key, written):
+    reply = SYNTAXES[parser].write("book", {key: written})
+    (call,) = ToolAgent("", parser, {"book": book}).update_from_model(reply).action
+    return json.loads(call["function"]["arguments"])[key]
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("key", "written", "meant"),
+    [
+        ("floor", "1", "1"),
+        ("floor", 1, "1"),
+        ("view", "0", "0"),
+        ("view", None, None),
+        ("nights", "3", 3),
+        ("nights", "open", "open"),
+        ("nights", "NaN", "NaN"),
+        ("guests", '[{"name": "Ada"}]', [{"name": "Ada"}]),
+        ("guests", "[{'name': 'Ada'}]", [{"name": "Ada"}]),
+        ("guests", "Ada", "Ada"),
+        ("host", '{"name": "Ada"}', {"name": "Ada"}),
+        ("note", "[1]", "[1]"),
+        ("note", "12", "12"),
+        ("late", "True", True),
+        ("extra", [1], [1]),
+    ],
+)
+def test_an_argument_takes_the_type_of_its_schema(parser, key, written, meant):
+    assert repr(booked(parser, key, written)) == repr(meant)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        None,
+        {"properties": None},
+        {"properties": {"text": True}},
+        {"properties": {"text": {"anyOf": [None, {"type": [["odd"]]}]}}},
+        {"properties": {"text": {"$ref": "#/properties/text"}}},
+        {"properties": {"text": {"$ref": "#/nowhere/at/all"}}},
+    ],
+)
+def test_an_odd_schema_leaves_the_argument_as_it_was_written(parameters):
+    agent = ToolAgent("", "qwen_xml")
+    agent.tool_schemas = [{"function": {"name": "repeat", "parameters": parameters}}]
+    (call,) = agent.update_from_model(xml(text="a")).action
+    assert call["function"]["arguments"] == '{"text": "a"}'
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize("text", ["a <think> b", "a </think> b", "</tool_call> b", "</function> b"])
+def test_an_argument_may_hold_a_tag(parser, text):
+    reply = SYNTAXES[parser].write("repeat", {"text": text})
+    assert calls_in(reply, parser) == [("repeat", {"text": text})]
+
+
+@pytest.mark.parametrize(
+    ("reply", "thought", "said"),
+    [
+        ('<think>a "b</think>"c"', 'a "b', '"c"'),
+        ("it's a\n</think>it's b", "it's a", "it's b"),
+        ("<think>a</think>b<think>c</think>d<think>e", "a\nc\ne", "bd"),
+        (
+            "Strip `<think>` with s.split('</think>')",
+            "",
+            "Strip `<think>` with s.split('</think>')",
+        ),
+    ],
+)
+def test_where_reasoning_begins_and_ends(reply, thought, said):
+    assert split_thought(reply) == (thought, said)
+
+
+def test_a_tool_named_finish_must_take_the_answer_where_it_is_graded():
+    with pytest.raises(InputError, match="`finish` is reserved"):
+        ToolEnvironment(tool_map={"finish": repeat})
+    environment = ToolEnvironment(tool_map={"finish": lambda response: None}, reward_fn=length)
+    call = {"function": {"name": "finish", "arguments": {"response": "four"}}}
+    assert environment.step([call])[1:3] == (4, True)
 
 
 DRAFT = tagged('{"name": "repeat", "arguments": {"text": "draft"}}')

@@ -91,11 +91,11 @@ async def test_deep_json_from_a_server_fails_its_episode(tmp_path, tiny_model, m
 async def test_blocked_step_and_long_prompt_hold_up_nobody(tmp_path, tiny_model, monkeypatch):
     tokenizing, prompt = threading.Event(), Chat.prompt
 
-    def slow_if_long(chat, messages, tools):
+    def slow_if_long(chat, messages, *rest):
         if len(messages[-1]["content"]) > 5000:
             tokenizing.set()
             Obliging.released.wait()
-        return prompt(chat, messages, tools)
+        return prompt(chat, messages, *rest)
 
     async def turn(channel, task):
         stream = play(channel)

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from tests.support.tiny import CONTROLS, END, TEMPLATE, write_tokenizer
+from tunix_common.agents.parsers import FORMATS
 from tunix_common.protos.episode_pb2 import Episode, Reply
 from tunix_common.rpc.arrays import pack_floats, pack_ints, unpack_ints
 from tunix_rollout.tokens.chat import Chat
+from tunix_rollout.tokens.edits import holds_reply
 from tunix_rollout.tokens.reply_tree import NoRoom, ReplyTree
 
 START, USER, ASSISTANT, TOOL = (
@@ -231,6 +233,34 @@ async def test_an_edited_reply_is_shown_to_the_model_as_edited(talk, kept, conti
     talk.messages[-1] |= kept
     await talk.turn("user", "c")
     assert talk.shape()[1] == ((0, 0) if continues else (1, None))
+
+
+@pytest.mark.parametrize("syntax", FORMATS)
+@pytest.mark.parametrize(
+    ("kept", "is_copy"),
+    [
+        ([("add", {"a": 1, "b": 2}), ("neg", {})], True),
+        ([("add", '{"b":2,"a":1}'), ("neg", "")], True),
+        ([("neg", {"a": 1, "b": 2}), ("add", {})], False),
+        ([("add", {"a": 2, "b": 1}), ("neg", {})], False),
+        ([("add", {"a": 1}), ("neg", {})], False),
+        ([("add", {"a": 1, "b": 2})], False),
+    ],
+)
+def test_a_change_to_a_calls_name_or_arguments_is_an_edit(syntax, kept, is_copy):
+    write = FORMATS[syntax].write
+    text = f"So:\n{write('add', {'a': 1, 'b': 2})}\n{write('neg', {})}"
+    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in kept]
+    assert (
+        holds_reply({"role": "assistant", "content": "So:", "tool_calls": calls}, text) == is_copy
+    )
+
+
+@pytest.mark.parametrize(("city", "is_copy"), [("Oslo", True), ("Rome", False)])
+def test_a_call_in_the_agents_own_syntax_can_be_edited_too(city, is_copy):
+    calls = [{"function": {"name": "visit", "arguments": {"city": city}}}]
+    message = {"role": "assistant", "content": "", "tool_calls": calls}
+    assert holds_reply(message, "Action: visit[Oslo]") == is_copy
 
 
 async def test_a_prompt_that_leaves_no_room_for_a_reply_is_not_added(tiny_model):

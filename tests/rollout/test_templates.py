@@ -1,12 +1,15 @@
 """Tool episodes render under templates that behave as the main model families' do."""
 
+import json
+
 import pytest
 from tokenizers import Tokenizer
 
 from tests.support.scripted import config_for, play_episode, reference
-from tests.support.tiny import write_tokenizer
+from tests.support.tiny import TEMPLATE, write_tokenizer
 from tunix_common.environments import ToolEnvironment
 from tunix_common.errors import InputError
+from tunix_rollout.tokens.chat import Chat
 
 # Tools in the system turn, their outputs together in one user turn, and no thoughts from earlier turns.
 LIKE_QWEN3 = """
@@ -37,6 +40,7 @@ LIKE_LLAMA3 = """
   {{ m.content | tojson if m.role == 'tool' else m.content | trim }}<|end|>
 {%- endfor -%}
 {%- if add_generation_prompt %}<|assistant|>{% endif -%}
+{#- A call is {"name": function name, "parameters": its arguments}. -#}
 """
 # No system turn, no tools and no tool turn, and the two roles must alternate.
 LIKE_GEMMA = """
@@ -52,6 +56,26 @@ FORGETFUL = """
 {%- for m in messages if m.role in ('user', 'assistant') %}<|{{ m.role }}|>{{ m.content }}<|end|>
 {%- endfor -%}
 {%- if add_generation_prompt %}<|assistant|>{% endif -%}
+"""
+# As a `tool_use` template does, it takes for granted that there are tools.
+FOR_TOOLS = """
+{%- for tool in tools %}[{{ tool.function.name }}]{% endfor -%}
+{%- for m in messages -%}
+  <|{{ m.role }}|>{{ m.content if m.role == 'assistant' else '(' + m.content + ')' }}<|end|>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|assistant|>{% endif -%}
+"""
+# As Llama's does, it asks whether the key is there, takes one call, and drops any text beside it.
+ONE_CALL = """
+{%- for m in messages %}<|{{ m.role }}|>
+  {%- if 'tool_calls' in m -%}
+    {%- if m.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif -%}
+    {%- set call = m.tool_calls[0].function -%}
+    {"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}
+  {%- else %}{{ m.content }}{% endif %}<|end|>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|assistant|>{% endif -%}
+{#- A call is {"name": function name, "parameters": its arguments}. -#}
 """
 
 HERMES = "".join(
@@ -81,7 +105,7 @@ def one(task, action):
 
 @pytest.fixture
 def run(tmp_path):
-    async def run(template, reply, parser="qwen", tool=up, **template_args):
+    async def run(template, reply, parser=None, tool=up, task=None, **template_args):
         write_tokenizer(tmp_path, all_bytes=True, template=template)
         tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
         tokenizer.add_tokens(["<think>", "</think>", "<tool_response>", "</tool_response>"])
@@ -94,7 +118,7 @@ def run(tmp_path):
             args={"tools": [reference(tool)], "reward_fn": reference(one)},
             agent={"class": "tunix_common.agents:ToolAgent", "args": agent_args},
         )
-        played = await play_episode(config, tmp_path, [reply, "A"])
+        played = await play_episode(config, tmp_path, [reply, "A"], task)
         assert played.status == "completed", played.episode.error
         played.closing_tags = played.tokens[0].count(tokenizer.token_to_id("</tool_response>"))
         return played
@@ -124,7 +148,7 @@ async def test_a_tool_cannot_close_the_templates_tag(run):
 
 
 async def test_like_llama3(run):
-    assert (await run(LIKE_LLAMA3, LLAMA, "llama3")).texts == [
+    assert (await run(LIKE_LLAMA3, LLAMA)).texts == [
         f"<s><|system|>Today.S<|end|><|user|>[up]Q<|end|><|assistant|>{LLAMA}<|end|>"
         '<|tool|>"X"<|end|><|assistant|>A<|end|>'
     ]
@@ -142,3 +166,83 @@ async def test_a_role_that_the_template_leaves_out_is_spoken_by_the_user(run):
         f"<|user|>S\n\n{DESCRIBED}<|end|><|user|>Q<|end|><|assistant|>{HERMES}<|end|>"
         "<|user|>Tool result: X<|end|><|user|>Tool result: Y<|end|><|assistant|>A<|end|>"
     ]
+
+
+async def test_a_named_format_wins_over_the_templates(run):
+    assert (await run(LIKE_LLAMA3, HERMES, "qwen")).said("tool") == ["X", "Y"]
+
+
+async def test_a_template_for_tools_renders_every_turn(run):
+    named = [
+        {"name": "default", "template": FORGETFUL},
+        {"name": "tool_use", "template": FOR_TOOLS},
+    ]
+    assert (await run(named, HERMES)).texts == [
+        f"[up]<|system|>(S)<|end|><|user|>(Q)<|end|><|assistant|>{HERMES}<|end|>"
+        "<|tool|>(X)<|end|><|tool|>(Y)<|end|><|assistant|>A<|end|>"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "outputs"),
+    [
+        (HERMES, f"<think>\n{HERMES}", []),
+        (f"hm</think>{HERMES}", f"hm</think>{HERMES}", ["X", "Y"]),
+    ],
+    ids=["never closed", "closed"],
+)
+async def test_reasoning_that_the_template_opens_lasts_until_it_is_closed(
+    run, reply, text, outputs
+):
+    played = await run(TEMPLATE.replace("<|assistant|>{%", "<|assistant|><think>\n{%"), reply)
+    assert (played.said("assistant")[0], played.said("tool")) == (text, outputs)
+    (tokens,) = played.texts
+    assert f"<|assistant|><think>\n{reply}<|end|>" in tokens
+
+
+async def test_the_model_continues_an_assistants_message_that_ends_the_prompt(run):
+    start, rest = HERMES[:21], HERMES[21:]
+    prompt = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": start}]
+    played = await run(LIKE_LLAMA3, rest, "qwen", task={"prompt": prompt})
+    assert played.said("assistant") == [HERMES, "A"]
+    assert played.texts == [
+        f"<s><|system|>Today.S<|end|><|user|>[up]Q<|end|><|assistant|>{HERMES}<|end|>"
+        '<|tool|>"X"<|end|><|tool|>"Y"<|end|><|assistant|>A<|end|>'
+    ]
+    first = played.episode.replies[0]
+    assert first.end - first.start == len(rest) + 1
+
+
+def rendered(folder, template, *messages):
+    write_tokenizer(folder, all_bytes=True, template=template)
+    chat = Chat(folder, {})
+    return chat.decode(chat.prompt([{"role": "user", "content": "Q"}, *messages]))
+
+
+CALL = {"function": {"name": "up", "arguments": json.dumps({"s": "x"})}}
+
+
+@pytest.mark.parametrize(
+    ("template", "message", "shown"),
+    [
+        (ONE_CALL, {"content": "", "tool_calls": [CALL]}, LLAMA),
+        (ONE_CALL, {"content": "", "tool_calls": [CALL, CALL]}, f"{LLAMA}\n{LLAMA}"),
+        (ONE_CALL, {"content": "So:", "tool_calls": [CALL]}, f"So:\n{LLAMA}"),
+        (ONE_CALL, {"content": "So:", "tool_calls": None}, "So:"),
+        (ONE_CALL, {"content": "So:", "tool_calls": []}, "So:"),
+        (FORGETFUL, {"content": "", "tool_calls": [CALL]}, HERMES[: len(HERMES) // 2]),
+    ],
+)
+def test_an_earlier_call_is_shown_whatever_the_template_can_take(
+    tmp_path, template, message, shown
+):
+    text = rendered(tmp_path, template, {"role": "assistant"} | message)
+    assert text == f"<|user|>Q<|end|><|assistant|>{shown}<|end|><|assistant|>"
+
+
+def test_a_message_is_never_silently_dropped(tmp_path):
+    for role in ("system", "developer"):
+        late = rendered(tmp_path, LIKE_QWEN3, {"role": role, "content": "Late"})
+        assert late == "<|user|>Q<|end|><|user|>Late<|end|><|assistant|>"
+    with pytest.raises(InputError, match="role is `critic`"):
+        rendered(tmp_path, FORGETFUL, {"role": "critic", "content": "No"})

@@ -5,10 +5,9 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tunix_common.agents.messages import prompt_column, read_messages, unbatched
 from tunix_common.agents.records import Action, Step, Trajectory
 from tunix_common.user_code.conversion import to_json, to_text
-
-_PROMPT_KEYS = ("prompts", "question", "prompt")
 
 
 class ConversationAgentBase(abc.ABC):
@@ -29,14 +28,15 @@ class ConversationAgentBase(abc.ABC):
 
     def __init__(self, system_prompt: str = "", *, examples: Sequence[dict[str, Any]] = ()) -> None:
         """`examples` are messages that follow the system prompt, such as a worked tool call."""
-        if not _are_messages(examples):
+        messages = read_messages(examples) if examples else []
+        if messages is None:
             raise ValueError(
                 "`examples` must be a list of messages, each with `role` and `content`"
             )
         self.system_prompt = system_prompt
         self.step = 0
         """A counter for subclasses to keep. `reset` sets it to 0."""
-        self._examples = examples
+        self._examples = messages
         self._trajectory = Trajectory()
         self._messages: list[dict[str, Any]] = []
         self._init_messages(system_prompt)
@@ -99,18 +99,17 @@ class ConversationAgentBase(abc.ABC):
         list of messages. Any other value that is not text is shown as JSON.
         """
         if isinstance(observation, Mapping):
-            observation = self._prompt_in(observation)
-            if observation and _are_messages(observation):
-                self._messages += copy.deepcopy(observation)
+            prompt = self._prompt_in(observation)
+            if prompt is not observation and (messages := read_messages(prompt)):
+                self._messages += copy.deepcopy(messages)
                 return
+            observation = prompt
         if (text := to_text(observation)) not in ("", "{}") or not done:
             self._messages.append({"role": "user", "content": text})
 
     def _prompt_in(self, observation: Mapping[str, Any]) -> Any:
-        for key in _PROMPT_KEYS:
-            if (prompt := observation.get(key)) is not None:
-                # Tunix's tasks are batches of one.
-                return prompt.tolist()[0] if getattr(prompt, "shape", ())[:1] == (1,) else prompt
+        if column := prompt_column(observation):
+            return unbatched(observation[column])
         if observation and to_json(observation) == to_json(self.trajectory.task):
             raise ValueError(
                 "the observation is the whole task, which would show the model its answer too. "
@@ -138,10 +137,3 @@ def record_reply(
     shown = earlier + [dict(message) for message in agent._messages[len(earlier) :]]
     agent.trajectory.steps.append(Step(shown, thought, action, model_response=response))
     return action
-
-
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(
-        isinstance(item, dict) and isinstance(item.get("role"), str) and "content" in item
-        for item in value
-    )

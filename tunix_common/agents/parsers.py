@@ -5,8 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-Schemas = Mapping[str, Mapping[str, Any]]
-"""By a tool's name, the JSON schema of each of its parameters."""
+from tunix_common.agents.arguments import typed_arguments
+from tunix_common.user_code.conversion import to_text
+
+Schemas = Mapping[str, Any]
+"""By a tool's name, the JSON schema of its parameters."""
+
+DEFAULT_FORMAT = "qwen"
+"""What a model is asked to write if its chat template has no syntax for calls."""
 
 
 class Call(NamedTuple):
@@ -23,49 +29,64 @@ class Call(NamedTuple):
 
 
 class Format(NamedTuple):
-    """One model family's syntax for tool calls: its parser, and an example for the system prompt."""
+    """One model family's syntax for tool calls."""
 
     parse: Callable[[str, Schemas], Iterator[Call]]
+    write: Callable[[str, Any], str]
+    """Spells a call, given its name and arguments."""
     example: str
+    """For the system prompt."""
 
 
 _OPEN, _CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _END = re.compile(rf"\s*({_CLOSE}|\Z)")
+_NEVER_OPENED = re.compile(rf"\}}\s*{_CLOSE}")
 _SPACE = re.compile(r"\s*")
-_SEPARATOR = re.compile(r"[\s;]*")
+_SEPARATOR = re.compile(r"[\s;,]*")
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _LLAMA_START = re.compile(
-    r'\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"'
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,\s*"(?:parameters|arguments)"'
 )
-_FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^<>]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+_XML_START = re.compile(rf"(?:{_OPEN}\s*)?<function=([^<>]+)>|{_OPEN}")
+_XML_PARAMETER = re.compile(
+    rf"""\s*<parameter=([^<>]+)>\n?(.*?)\n?
+    (?: </parameter>
+      | (?=<parameter=|</function>\s*(?:{_CLOSE}|<function=|\Z))  # Models forget the closing tag.
+    )""",
+    re.DOTALL | re.VERBOSE,
+)
+_XML_END = re.compile(r"\s*</function>")
 # Models put real line breaks in their strings, above all in code.
 _JSON = json.JSONDecoder(strict=False)
+_STRICT_JSON = json.JSONEncoder(allow_nan=False)
 
 
-def split_thought(reply: str) -> tuple[str, str]:
-    """Splits a reply into its think block and the rest.
-
-    The reply may lack the opening `<think>`, which some chat templates put in the prompt.
-    """
-    thought, closed, rest = reply.partition("</think>")
-    if not closed:
-        rest, _, thought = reply.partition("<think>")
-        return thought.strip(), rest
-    before, opened, inside = thought.partition("<think>")
-    return (inside.strip(), before + rest) if opened else (thought.strip(), rest)
+def format_in(template: str) -> str | None:
+    """The name of the syntax that a chat template teaches, or None if it is not one of ours."""
+    if "<parameter=" in template:
+        return "qwen_xml"
+    # GLM puts tags of its own between Qwen's.
+    if _OPEN in template and "<arg_key>" not in template:
+        return "qwen"
+    if _PYTHON_TAG in template or re.search(r'"name\\?":[^{}]{0,40}"parameters\\?":', template):
+        return "llama3"
+    has_its_own = re.search(r"\btools\b", template) and re.search(r"\btool_calls\b", template)
+    return None if has_its_own else DEFAULT_FORMAT
 
 
 def _hermes(text: str, schemas: Schemas) -> Iterator[Call]:
+    if _OPEN not in text and _NEVER_OPENED.search(text):
+        yield _unreadable(text)
     position = 0
     while (start := text.find(_OPEN, position)) >= 0:
         start += len(_OPEN)
         # The JSON is read before the closing tag is looked for, since a string may hold that tag.
         value, end = _read_json(text, _skip(_SPACE, text, start))
         if value is not None and (closing := _END.match(text, end)):
-            yield _call(value, text[start:end])
+            yield _call(value, text[start:end], schemas)
             position = closing.end()
         else:
-            written = text[start:].partition(_CLOSE)[0].partition(_OPEN)[0]
+            written = _up_to_next_tag(text, start)
             yield _unreadable(written)
             position = start + len(written)
 
@@ -73,54 +94,85 @@ def _hermes(text: str, schemas: Schemas) -> Iterator[Call]:
 def _llama3(text: str, schemas: Schemas) -> Iterator[Call]:
     _, tag, rest = text.partition(_PYTHON_TAG)
     text = (rest if tag else text).strip()
-    # Without the tag, a reply may well be an answer that happens to be JSON.
-    if not tag and not _LLAMA_START.match(text):
-        return
-    start = 0
-    while True:
+    start = 0 if tag or _begins_as_call(text, schemas) else _next_call(text, 0, schemas)
+    while start is not None:
         value, end = _read_json(text, start)
-        yield _call(value, text[start:])
-        start = _skip(_SEPARATOR, text, end)
-        if value is None or not text.startswith("{", start):
+        yield _call(value, text[start:], schemas)
+        if value is None:
             return
+        start = _skip(_SEPARATOR, text, end)
+        if not text.startswith("{", start):
+            start = _next_call(text, start, schemas)
+
+
+def _begins_as_call(text: str, schemas: Schemas) -> bool:
+    """Without the tag, a reply may well be an answer that happens to be JSON."""
+    if _LLAMA_START.match(text):
+        return True
+    match _read_json(text, 0)[0]:
+        case {"name": str(name)} as value:
+            return name in schemas and value.keys() <= _CALL_KEYS
+    return False
+
+
+def _next_call(text: str, start: int, schemas: Schemas) -> int | None:
+    """Amid other text, JSON is a call only if it names one of the tools."""
+    return next((m.start() for m in _LLAMA_START.finditer(text, start) if m[1] in schemas), None)
 
 
 def _qwen_xml(text: str, schemas: Schemas) -> Iterator[Call]:
-    for block in text.split(_OPEN)[1:]:
-        written = block.partition(_CLOSE)[0]
-        function = _FUNCTION.fullmatch(written)
-        if not function or _PARAMETER.sub("", function[2]).strip():
-            yield _unreadable(written)
-            continue
-        name = function[1].strip()
-        arguments = {
-            key.strip(): _typed(value, schemas.get(name, {}).get(key.strip()))
-            for key, value in _PARAMETER.findall(function[2])
-        }
-        yield _call({"name": name, "arguments": arguments}, written)
+    position = 0
+    while function := _XML_START.search(text, position):
+        position, pairs = function.end(), []
+        while parameter := _XML_PARAMETER.match(text, position):
+            pairs.append((parameter[1].strip(), parameter[2]))
+            position = parameter.end()
+        arguments, end = dict(pairs), _XML_END.match(text, position)
+        if function[1] and end and len(arguments) == len(pairs):
+            position = end.end()
+            value = {"name": function[1].strip(), "arguments": arguments}
+            yield _call(value, text[function.start() : position], schemas, all_text=True)
+        else:
+            position += len(_up_to_next_tag(text, position))
+            yield _unreadable(text[function.start() : position])
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """Converts an XML parameter, which is always text, unless its schema allows a string."""
-    options = schema.get("anyOf", [schema]) if isinstance(schema, Mapping) else [{"type": "string"}]
-    if any("string" in str(option.get("type")) for option in options):
-        return text
-    bare = text.strip()
-    bare = {"True": "true", "False": "false", "None": "null"}.get(bare, bare)
-    value, end = _read_json(bare, 0)
-    return value if bare and end == len(bare) else text
+def _write_hermes(name: str, arguments: Any) -> str:
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"{_OPEN}{call}{_CLOSE}"
 
 
-def _call(value: Any, written: str) -> Call:
+def _write_llama3(name: str, arguments: Any) -> str:
+    return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
+
+
+def _write_qwen_xml(name: str, arguments: Any) -> str:
+    parameters = "".join(
+        f"<parameter={key}>\n{'null' if value is None else to_text(value)}\n</parameter>\n"
+        for key, value in arguments.items()
+    )
+    return f"{_OPEN}\n<function={name}>\n{parameters}</function>\n{_CLOSE}"
+
+
+def _call(value: Any, written: str, schemas: Schemas, all_text: bool = False) -> Call:
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or not name:
         return _unreadable(written)
     arguments = value.get("arguments", value.get("parameters"))
+    # With its arguments under some other key, the tool would run on its defaults.
+    if arguments is None and not value.keys() <= _CALL_KEYS:
+        return _unreadable(written)
     try:
         if isinstance(arguments, str):
             arguments = _JSON.decode(arguments.strip() or "{}")
-        return Call(name, json.dumps({} if arguments is None else arguments, allow_nan=False))
+        if isinstance(arguments, dict):
+            arguments = typed_arguments(arguments, schemas.get(name), all_text)
+        return Call(name, _STRICT_JSON.encode({} if arguments is None else arguments))
     except (ValueError, RecursionError):
         return _unreadable(written)
+
+
+def _up_to_next_tag(text: str, start: int) -> str:
+    return text[start:].partition(_CLOSE)[0].partition(_OPEN)[0]
 
 
 def _unreadable(written: str) -> Call:
@@ -141,10 +193,13 @@ def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 FORMATS = {
-    "qwen": Format(_hermes, '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'),
+    "qwen": Format(
+        _hermes, _write_hermes, '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+    ),
     "qwen_xml": Format(
         _qwen_xml,
+        _write_qwen_xml,
         "<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>",
     ),
-    "llama3": Format(_llama3, '{"name": ..., "parameters": {...}}'),
+    "llama3": Format(_llama3, _write_llama3, '{"name": ..., "parameters": {...}}'),
 }

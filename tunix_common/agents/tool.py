@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunix_common.agents.base import ConversationAgentBase, record_reply
-from tunix_common.agents.parsers import FORMATS, Call, split_thought
+from tunix_common.agents.parsers import DEFAULT_FORMAT, FORMATS, Call
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.agents.records import Action
+from tunix_common.errors import InputError
 from tunix_common.tools.toolbox import Toolbox
 from tunix_common.user_code.conversion import to_json, to_text
 
@@ -17,8 +19,8 @@ class ToolAgent(ConversationAgentBase):
 
     The action is a list of calls in OpenAI's format, and their outputs come back as `tool`
     messages. A reply without a call becomes a call of `finish`, whose `response` is the whole
-    reply. `tool_parser_name` must match the syntax that the model writes: "qwen", "qwen_xml" or
-    "llama3".
+    reply. Calls are read in the syntax of the model's chat template, unless `tool_parser_name`
+    names one: "qwen", "qwen_xml" or "llama3".
 
     A call inside a think block is only a draft: it is counted in `trajectory.counts`, and not made.
     """
@@ -26,16 +28,17 @@ class ToolAgent(ConversationAgentBase):
     def __init__(
         self,
         system_prompt: str = "",
-        tool_parser_name: str = "qwen",
+        tool_parser_name: str | None = None,
         tool_map: Mapping[str, Any] | None = None,
         *,
         examples: Sequence[dict[str, Any]] = (),
     ) -> None:
-        if tool_parser_name not in FORMATS:
+        if tool_parser_name is not None and tool_parser_name not in FORMATS:
             raise ValueError(
                 f"`tool_parser_name` must be one of {', '.join(FORMATS)}, not `{tool_parser_name}`"
             )
-        self._format = FORMATS[tool_parser_name]
+        self._named_format = tool_parser_name
+        self._format = FORMATS[tool_parser_name or DEFAULT_FORMAT]
         self.tool_schemas = Toolbox(tool_map=tool_map).schemas
         """The tools that the model is told of: `tool_map`'s, or else the environment's."""
         super().__init__(system_prompt, examples=examples)
@@ -48,14 +51,12 @@ class ToolAgent(ConversationAgentBase):
     def update_from_model(self, response: str, **kwargs: Any) -> Action:
         thought, said = split_thought(response)
         functions = [schema.get("function", schema) for schema in self.tool_schemas]
-        schemas = {
-            f.get("name"): (f.get("parameters") or {}).get("properties", {}) for f in functions
-        }
+        schemas = {function.get("name"): function.get("parameters") for function in functions}
         calls = list(self._format.parse(said, schemas))
         self.trajectory.counts += Counter(
             tool_calls=len(calls),
             malformed_calls=sum(call.is_malformed for call in calls),
-            calls_in_thought=len(list(self._format.parse(thought, schemas))),
+            calls_in_thought=len(list(self._format.parse(thought, schemas))) if thought else 0,
         )
         turn = len(self.trajectory.steps)
         listed = [
@@ -83,3 +84,18 @@ class ToolAgent(ConversationAgentBase):
         turn = len(self.trajectory.steps) - 1
         places = {f"call_{turn}_{place}": place for place in range(len(outputs))}
         return sorted(outputs.items(), key=lambda item: places.get(item[0], len(places)))
+
+
+def settle_format(agent: ToolAgent, in_template: str | None) -> str:
+    """Has the agent read calls in the chat template's syntax, unless it has named one itself.
+
+    Returns the name of the syntax that it now reads.
+    """
+    name = agent._named_format or in_template
+    if name is None:
+        raise InputError(
+            "The model's chat template writes tool calls in a syntax that ToolAgent cannot read. "
+            f"If the model can write one of {', '.join(FORMATS)}, name it in `tool_parser_name`."
+        )
+    agent._format = FORMATS[name]
+    return name

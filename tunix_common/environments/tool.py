@@ -46,6 +46,12 @@ class ToolEnvironment(BaseTaskEnv):
         self._toolbox = Toolbox(tools, tool_map)
         self._tool_timeout = tool_timeout
         self.tool_schemas = self._toolbox.schemas
+        # A subclass with a step of its own may give `finish` another meaning.
+        if (type(self).step, type(self)._step_impl) == (
+            BaseTaskEnv.step,
+            ToolEnvironment._step_impl,
+        ):
+            _check_finish(self.tool_schemas)
 
     @classmethod
     def from_dict(cls, env_args: dict[str, Any]) -> Self:
@@ -65,14 +71,29 @@ class ToolEnvironment(BaseTaskEnv):
             return EnvStepResult({}, score(self, action), True, info)
         calls = _calls_by_id(action, self.step_count)
         for name, written in calls.values():
-            if name == "finish" and (arguments := read_arguments(written)) is not None:
-                return EnvStepResult(
-                    {}, score(self, to_text(arguments.get("response"))), True, info
-                )
+            if name != "finish" or (arguments := read_arguments(written)) is None:
+                continue
+            _check_finish(self.tool_schemas)
+            # An answer under another name is not an empty one. The model is told, and may try again.
+            if "response" in arguments or not arguments:
+                answer = to_text(arguments.get("response"))
+                return EnvStepResult({}, score(self, answer), True, info)
         texts = wait(self._toolbox.run(list(calls.values()), self._tool_timeout))
         return EnvStepResult(
             {"tool_outputs": dict(zip(calls, texts, strict=True))}, 0.0, False, info
         )
+
+
+def _check_finish(schemas: list[dict[str, Any]]) -> None:
+    """A tool named `finish` is never run. It can only tell the model how to give its answer."""
+    for function in (schema.get("function", schema) for schema in schemas):
+        if function.get("name") == "finish":
+            parameters = (function.get("parameters") or {}).get("properties") or {}
+            if parameters and "response" not in parameters:
+                raise InputError(
+                    "The name `finish` is reserved: a call of it gives the answer, in `response`, "
+                    "and runs no tool. Name the tool's parameter `response`, or rename the tool."
+                )
 
 
 def _calls_by_id(action: Any, turn: int) -> dict[str, tuple[str, Any]]:

@@ -59,6 +59,8 @@ class Toolbox:
             return "Error: the call cannot be read. It needs a name and arguments."
         if (arguments := read_arguments(arguments)) is None:
             return "Error: the arguments must be a JSON object."
+        if name == "finish":
+            return "Error: `finish` takes the answer in `response`."
         if name not in self._tools:
             return f"Error: there is no tool `{name}`. The tools are: {', '.join(self._tools)}."
         limit = asyncio.timeout(timeout)

@@ -1,5 +1,6 @@
-"""Turns whatever users' code returns into valid text and strict JSON."""
+"""Turns whatever users' code returns into valid text and strict JSON, and such text back."""
 
+import ast
 import dataclasses
 import enum
 import json
@@ -20,6 +21,18 @@ def to_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
+
+
+def read_literal(text: str) -> Any:
+    """The value that the text spells, in JSON or else in Python. Raises ValueError if JSON has none."""
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except ValueError:
+            value = ast.literal_eval(text.strip())
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (SyntaxError, TypeError, MemoryError, RecursionError, OverflowError) as error:
+        raise ValueError(str(error)) from error
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:

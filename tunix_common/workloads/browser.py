@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tunix_common.agents.parsers import split_thought
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.errors import InputError
 from tunix_common.workloads.checks import check_counts, column, require, trial_instance

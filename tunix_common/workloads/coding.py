@@ -1,5 +1,6 @@
 """A program, scored by tests that run in a sandbox. Tasks are rows of MBPP or HumanEval."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -7,13 +8,14 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from tunix_common.agents.parsers import split_thought
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.environments import EnvStepResult
+from tunix_common.user_code.conversion import read_literal
 from tunix_common.workloads.checks import check_counts, column
+from tunix_common.workloads.code_blocks import program_in
 from tunix_common.workloads.sandbox.environment import Sandboxed
 
 _RUNNER = Path(__file__).with_name("coding_runner.py").read_text(encoding="utf-8")
-_BLOCK = re.compile(r"```[\w ]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
 class CodeEnvironment(Sandboxed):
@@ -36,12 +38,15 @@ class CodeEnvironment(Sandboxed):
         if task.get("entry_point"):
             self._stub = column(task, "prompt")
             self._tests = [column(task, "test"), f"check({task['entry_point']})"]
+            self._wanted = {task["entry_point"]}
             return f"Complete this Python function.\n```python\n{self._stub.strip()}\n```"
-        tests = column(task, "test_list", "entry_point")
+        tests = _as_list(column(task, "test_list", "entry_point"))
         if not isinstance(tests, list) or not tests:
             raise ValueError(f"`test_list` must be a list of assert statements, found {tests!r}")
         self._stub = ""
-        self._tests = [*(task.get("test_imports") or ()), task.get("test_setup_code") or "", *tests]
+        imports = _as_list(task.get("test_imports") or [])
+        self._tests = [*imports, task.get("test_setup_code") or "", *tests]
+        self._wanted = set(re.findall(r"(\w+) *\(", "\n".join(tests)))
         shown = "\n".join(tests[: self._shown_tests])
         problem = str(column(task, "text", "prompt"))
         return f"{problem}\nIt must pass:\n{shown}" if shown else problem
@@ -60,9 +65,12 @@ class CodeEnvironment(Sandboxed):
         return EnvStepResult(None, float(passed), True, info)
 
     def _program_in(self, reply: str) -> str:
-        """The last code block that defines something, or else the last, or else the whole reply."""
-        said = split_thought(reply)[1] if "think>" in reply else reply
-        blocks = _BLOCK.findall(said) or [said]
-        defining = [block for block in blocks if re.search(r"^(def|class) ", block, re.MULTILINE)]
         # After the stub, a body completes its function and a whole function replaces it.
-        return f"{self._stub}\n{(defining or blocks)[-1]}"
+        return f"{self._stub}\n{program_in(split_thought(reply)[1], self._wanted)}"
+
+
+def _as_list(value: Any) -> Any:
+    """A CSV file holds a list as text."""
+    with contextlib.suppress(ValueError):
+        return read_literal(value) if isinstance(value, str) else value
+    return value

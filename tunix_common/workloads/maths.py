@@ -16,10 +16,14 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tunix_common.agents.parsers import split_thought
+from tunix_common.agents.messages import prompt_column, read_messages
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
+from tunix_common.errors import InputError
+from tunix_common.user_code.conversion import read_literal, to_json
 from tunix_common.workloads.checks import column, require, trial_instance
 
+_QUESTION_COLUMNS = ("question", "problem", "prompt")
 _CPU_SECONDS = 5.0
 _CHECKER = Path(__file__).with_name("maths_checker.py")
 _checker_slots = threading.Semaphore(min(os.cpu_count() or 1, 8))
@@ -29,9 +33,9 @@ _idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
 class MathEnvironment(BaseTaskEnv):
     """A single-turn maths question. The reply earns 1 if its answer equals the task's, else 0.
 
-    A task has a `question` or `problem`, and an `answer`, which may be a GSM8K solution. Equivalent
-    forms count as equal. The think block is ignored, and a reply whose check runs out of CPU time
-    earns 0. Needs the `math` extra.
+    A task has a `question`, `problem` or `prompt`, which may be messages, and an `answer`, which may
+    be a GSM8K solution. Rows in verl's layout work too. Equivalent forms count as equal. The think
+    block is ignored, and a reply whose check runs out of CPU time earns 0. Needs the `math` extra.
     """
 
     def __init__(
@@ -49,15 +53,37 @@ class MathEnvironment(BaseTaskEnv):
         trial_instance(cls, args)
         require("math_verify", "math")
 
-    def _initial_observation(self) -> str:
-        # GSM8K's `answer` is a worked solution that ends in `#### 1,234`.
-        answer = str(column(self.task, "answer")).rpartition("####")[2].strip()
-        is_grouped = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
-        self._answer = answer.replace(",", "") if is_grouped else answer
-        return f"{column(self.task, 'question', 'problem')}\n{self._instructions}".strip()
+    def _initial_observation(self) -> Any:
+        self._answer = _answer_in(column(self.task, "answer", "reward_model"))
+        name = prompt_column(self.task, _QUESTION_COLUMNS)
+        question = column(self.task, name) if name else column(self.task, *_QUESTION_COLUMNS)
+        if not (messages := read_messages(question)):
+            return f"{question}\n{self._instructions}".strip()
+        if asked := [message for message in messages if message["role"] == "user"]:
+            asked[-1]["content"] = f"{asked[-1]['content']}\n{self._instructions}".strip()
+        return {"prompt": messages}
 
     def _step_impl(self, action: Any) -> EnvStepResult:
         return EnvStepResult(None, float(_agree(self._answer, split_thought(str(action))[1])), True)
+
+
+def _answer_in(value: Any) -> str:
+    """The text of a task's answer, out of whatever its data set has wrapped it in."""
+    match value:
+        case {"ground_truth": inner} | [inner]:
+            return _answer_in(inner)
+        case str() if re.match(r"""\s*(\[\s*["']|\{.*["']ground_truth["'])""", value):
+            # A CSV file holds a list or an object as text.
+            with contextlib.suppress(ValueError):
+                return _answer_in(read_literal(value))
+        case dict() | list() | None | "":
+            raise InputError(
+                f"The task's answer must be one text or number, found {to_json(value)[:100]}."
+            )
+    # GSM8K's `answer` is a worked solution that ends in `#### 1,234`.
+    answer = str(value).rpartition("####")[2].strip()
+    is_grouped = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
+    return answer.replace(",", "") if is_grouped else answer
 
 
 def _agree(answer: str, reply: str) -> bool:

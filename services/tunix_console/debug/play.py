@@ -13,8 +13,11 @@ from typing import Any
 import grpc
 from rich.console import Console
 
+from tunix_common.agents.messages import Message
+from tunix_common.agents.parsers import DEFAULT_FORMAT, format_in
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.errors import InputError
+from tunix_common.models.hub import local_model_folder, read_chat_templates
 from tunix_common.protos import environment_pb2_grpc
 from tunix_common.protos.environment_pb2 import (
     Finish,
@@ -33,7 +36,7 @@ from tunix_console.views.transcripts import show_message
 from tunix_environment.instance import Instance, load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_rollout.agent_loop import AgentLoop
-from tunix_rollout.tokens.reply_tree import GrowingSegment, Message, ReplyTree
+from tunix_rollout.tokens.reply_tree import GrowingSegment, ReplyTree
 
 _STOP = sys.maxunicode + 1
 
@@ -53,10 +56,17 @@ def play_episode(
     with asyncio.Runner() as runner:
         try:
             first = runner.run(instance.reset(reset))
-            agent = AgentAdapter(environment, make_agent, reset.task_json, first, takes_tools=False)
+            agent = AgentAdapter(
+                environment,
+                make_agent,
+                reset.task_json,
+                first,
+                takes_tools=False,
+                call_format=_call_format(config),
+            )
             loop = AgentLoop(agent, instance, tree, first, config.rollout_of(environment).max_turns)
             screen.show(agent.messages())
-            while loop.ending is None and (reply := screen.read_reply()) is not None:
+            while loop.ending is None and (reply := screen.read_reply(agent.prefill)) is not None:
                 model.next_reply = reply
                 outcome = runner.run(loop.take_turn())
                 screen.show(agent.messages())
@@ -69,6 +79,14 @@ def play_episode(
     console.print(f"\n{status}, {_describe(loop.reward, loop.reward_parts)}", style="bold")
 
 
+def _call_format(config: RunConfig) -> str | None:
+    """The model's own syntax for calls, if its chat template is at hand. Nothing is downloaded."""
+    with contextlib.suppress(InputError):
+        if folder := local_model_folder(config.model):
+            return format_in(read_chat_templates(folder)[1])
+    return DEFAULT_FORMAT
+
+
 class _TypedModel:
     """Stands in for the sampler and the tokenizer. Each typed character counts as one token."""
 
@@ -77,11 +95,18 @@ class _TypedModel:
         self.longest_token = 1
         self.next_reply = ""
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Message], prefill: str
+    ) -> list[int]:
         return [ord(character) for message in messages for character in message["content"]]
 
-    def continuation(self, messages: Sequence[Message], reply_stopped: bool) -> list[int]:
-        return self.prompt(messages, ())
+    def continuation(
+        self, messages: Sequence[Message], reply_stopped: bool, has_tools: bool
+    ) -> list[int]:
+        return self.prompt(messages, (), "")
+
+    def opens_thought(self, prompt: Sequence[int]) -> bool:
+        return False
 
     def decode(self, reply: Sequence[int]) -> str:
         return "".join(map(chr, reply[:-1]))
@@ -114,8 +139,10 @@ class _Screen:
             show_message(self._console, message)
         self._shown = texts
 
-    def read_reply(self) -> str | None:
-        """Returns None at the end of the input."""
+    def read_reply(self, prefill: str) -> str | None:
+        """Returns what is typed after the prefill, or None at the end of the input."""
+        if prefill:
+            self._console.print(printable(f"The reply begins: {prefill}"), style="dim")
         lines: list[str] = []
         try:
             while not lines or lines[-1].endswith("\\"):
@@ -125,8 +152,8 @@ class _Screen:
             return None
         reply = "\n".join(line.removesuffix("\\") for line in lines)
         if not sys.stdin.isatty():
-            show_message(self._console, {"role": "assistant", "content": reply})
-        self._shown.append(("assistant", reply))
+            show_message(self._console, {"role": "assistant", "content": prefill + reply})
+        self._shown.append(("assistant", prefill + reply))
         return reply
 
     def show_reward(self, answer: Outcome | Result) -> None:

@@ -10,14 +10,17 @@ from safetensors import SafetensorError, safe_open
 
 from tunix_broker.tasks import Tasks
 from tunix_broker.tasks.inputs import open_source
-from tunix_common.agents import ModelAgent
+from tunix_common.agents import ModelAgent, ToolAgent
+from tunix_common.agents.messages import PROMPT_COLUMNS, prompt_column
+from tunix_common.agents.parsers import DEFAULT_FORMAT, format_in
+from tunix_common.agents.tool import settle_format
 from tunix_common.algorithms.configured import ConfiguredFunction
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.environments import TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
-from tunix_common.models.hub import model_folder, weight_files
+from tunix_common.models.hub import model_folder, read_chat_templates, weight_files
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.terminal import printable
 from tunix_common.user_code.loading import load_object
@@ -39,19 +42,20 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
         for key in ("tasks", "eval_tasks"):
             if getattr(environment, key):
                 tasks = open_source(config, environment, key)
-                _check_prompt(environment, key, tasks[0])
+                notes = _check_prompt(environment, key, tasks[0])
                 digests[f"the {key} of {environment.name}"] = tasks.digest
-                say(f"{environment.name}: {_describe(tasks, key)}")
+                say(f"{environment.name}: {_describe(tasks, key, notes)}")
     folder = model_folder(config.model)
     read_model_config(folder)
     _check_tokenizer(folder)
+    _check_call_formats(config, format_in(read_chat_templates(folder)[1]), say)
     check_installed(config)
     say(f"Model: {config.model}")
     _check_weights(model_folder(config.model, weights=True))
     return digests
 
 
-def _describe(tasks: Tasks, key: str) -> str:
+def _describe(tasks: Tasks, key: str, notes: list[str]) -> str:
     columns = list(json.loads(tasks[0]))
     if len(columns) > 8:
         columns = [*columns[:8], "..."]
@@ -59,7 +63,7 @@ def _describe(tasks: Tasks, key: str) -> str:
     kind = "tasks" if len(tasks) > 1 else "task"
     if key == "eval_tasks":
         kind = f"held-out {kind}"
-    return printable(f"{len(tasks):,} {kind} ({'; '.join([names, *tasks.notes])})")
+    return printable(f"{len(tasks):,} {kind} ({'; '.join([names, *tasks.notes, *notes])})")
 
 
 @contextlib.contextmanager
@@ -104,33 +108,51 @@ def _check_takes_text(cls: type) -> None:
         )
 
 
-def _check_prompt(environment: EnvironmentConfig, key: str, task: str) -> None:
-    """A built-in environment shows the agent its task, so a misnamed column can be caught here."""
-    if environment.cls and load_object(environment.cls) in (TaskEnvironment, ToolEnvironment):
-        try:
-            AgentAdapter(environment, load_agent(environment), task, Outcome(json=task), False)
-        except Exception as error:
-            raise InputError(
-                f"{getattr(environment, key)}: the agent cannot read the first task: {error}. To "
-                f"rename a column, write `{key}: {{file: ..., rename: {{old: new}}}}`."
-            ) from error
+def _check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[str]:
+    """A built-in environment shows the agent its task, so a misnamed column can be caught here.
+
+    Returns notes on how the task is read, where the user may have meant something else.
+    """
+    if not environment.cls or load_object(environment.cls) not in (
+        TaskEnvironment,
+        ToolEnvironment,
+    ):
+        return []
+    try:
+        agent = AgentAdapter(environment, load_agent(environment), task, Outcome(json=task), False)
+    except Exception as error:
+        raise InputError(
+            f"{getattr(environment, key)}: the agent cannot read the first task: {error}. To "
+            f"rename a column, write `{key}: {{file: ..., rename: {{old: new}}}}`."
+        ) from error
+    columns = json.loads(task)
+    shown = prompt_column(columns)
+    unused = [name for name in PROMPT_COLUMNS if name in columns and name != shown]
+    notes = [f"the model is shown `{shown}`, and not `{name}`" for name in unused if shown]
+    if agent.prefill:
+        notes.append("the prompt ends with an assistant's message, which the model continues")
+    return notes
+
+
+def _check_call_formats(
+    config: RunConfig, in_template: str | None, say: Callable[[str], None]
+) -> None:
+    for environment in config.environments:
+        if isinstance(agent := load_agent(environment)(), ToolAgent):
+            with _under(f"environments.{environment.name}.agent"):
+                name = settle_format(agent, in_template)
+            if in_template not in (None, DEFAULT_FORMAT, name):
+                say(
+                    f"warning: {environment.name} reads tool calls as `{name}`, but the model's chat "
+                    f"template writes `{in_template}`. Leave `tool_parser_name` out to follow it."
+                )
 
 
 def _check_tokenizer(folder: Path) -> None:
-    """Looks at the files alone, since importing transformers takes seconds."""
     if not (folder / "tokenizer.json").is_file():
         raise InputError(
             f"model: {folder} has no tokenizer.json. Save its tokenizer there with transformers."
         )
-    if (folder / "chat_template.jinja").is_file():
-        return
-    path = folder / "tokenizer_config.json"
-    try:
-        settings = dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"model: {path} cannot be read: {error}.") from error
-    if not settings.get("chat_template"):
-        raise InputError(f"model: {folder} has no chat template. Use an instruction-tuned model.")
 
 
 def _check_weights(folder: Path) -> None:

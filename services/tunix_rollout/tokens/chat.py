@@ -1,74 +1,70 @@
 """Renders messages to tokens with the model's own chat template.
 
 Only the template writes control tokens. Text that looks like one, in a task or in a tool's output,
-is encoded as plain text. If the template lacks a role, such messages become the user's.
+is encoded as plain text.
 """
 
 import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from tunix_common.agents.messages import Message, plain_message
+from tunix_common.agents.reasoning import THINK
 from tunix_common.errors import InputError
-from tunix_rollout.tokens.reply_tree import Message
+from tunix_common.models.hub import read_chat_templates, read_end_tokens
+from tunix_rollout.tokens.template import ChatTemplate
 
 _RECENT_PROMPTS = 16
+# Enough for an opening think tag and the space after it, at a token for each character.
+_TAIL_TOKENS = 16
 
 # Unguessable, so that neither a model nor a tool can write them.
-_REPLY = f"reply{secrets.token_hex(8)}"
-_PROBE = f"probe{secrets.token_hex(8)}"
 _ESCAPE = f"escape{secrets.token_hex(8)}"
 _CONTROL = f"control{secrets.token_hex(8)}"
-_STAND_IN: list[Message] = [
-    {"role": "user", "content": "."},
-    {"role": "assistant", "content": _REPLY},
-]
 
 
 class Chat:
-    """A model's tokenizer and chat template. One serves all of a worker's episodes."""
+    """A model's tokenizer and chat templates. One serves all of a worker's episodes."""
 
     def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"model: {folder} has no tokenizer.json.")
-        self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                f"model: {folder} has no chat template. Use an instruction-tuned model."
-            )
+        plain, for_tools = read_chat_templates(folder)
         for name in template_args:
-            if not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)):
+            if not re.search(rf"\b{re.escape(name)}\b", f"{plain} {for_tools}"):
                 raise InputError(
                     f"rollout.template_args: the chat template of {folder} has no option `{name}`. "
                     "Check its spelling, or leave it out."
                 )
-        self._template_args = template_args
+        self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+        apply = partial(self._tokenizer.apply_chat_template, tokenize=False, **template_args)
+        self._plain = ChatTemplate(plain, apply, needs_tools=False)
+        self._for_tools = ChatTemplate(for_tools, apply, needs_tools=for_tools != plain)
+        self._may_think = THINK in plain or THINK in for_tools
+        self.call_format = self._for_tools.call_format
+        """The name of the model's syntax for tool calls, or None if it cannot be read."""
+
         self._backend: Tokenizer = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder().values()
         self._added = _any_of([token.content for token in added if token.content.strip()])
         self._special = _any_of([token.content for token in added if token.special])
-        self._end_of_turn = self._backend.encode(
-            self._render(_STAND_IN, prompt=False).partition(_REPLY)[2], add_special_tokens=False
-        ).ids[:1]
         self.stop_tokens = self._find_stop_tokens(folder)
         # A group's episodes begin at about the same time, and with the same text.
         self._encode_prompt = lru_cache(_RECENT_PROMPTS)(self._encode)
 
     def _find_stop_tokens(self, folder: Path) -> list[int]:
-        stops = {self._tokenizer.eos_token_id}
-        stops |= set(self._end_of_turn) & self._backend.get_added_tokens_decoder().keys()
-        if (path := folder / "generation_config.json").is_file():
-            listed = json.loads(path.read_text(encoding="utf-8")).get("eos_token_id")
-            stops |= set(listed) if isinstance(listed, list) else {listed}
+        stops = {self._tokenizer.eos_token_id, *read_end_tokens(folder)}
+        end_of_turn = _tokenize(self._backend, self._plain.end_of_turn)[:1]
+        stops |= set(end_of_turn) & self._backend.get_added_tokens_decoder().keys()
         return sorted(stops - {None})
 
     @cached_property
@@ -76,63 +72,34 @@ class Chat:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()))
 
-    @cached_property
+    @property
     def takes_tools(self) -> bool:
         """Whether the template has a place for tool schemas."""
-        parameters = {"type": "object", "properties": {}}
-        tool = {
-            "type": "function",
-            "function": {"name": _REPLY, "description": "", "parameters": parameters},
-        }
-        return self._shows(_REPLY, _STAND_IN[:1], [tool])
+        return self._for_tools.takes_tools
 
-    @cached_property
-    def _missing_roles(self) -> set[str]:
-        system = {"role": "system", "content": _PROBE}
-        tool = {"role": "tool", "tool_call_id": "call_0_0", "content": _PROBE}
-        probes = {"system": [system, _STAND_IN[0]], "tool": [*_STAND_IN, tool, tool]}
-        return {role for role, probe in probes.items() if not self._shows(_PROBE, probe)}
-
-    @cached_property
-    def _must_alternate(self) -> bool:
-        return not self._shows(_PROBE, [_STAND_IN[0], {"role": "user", "content": _PROBE}])
-
-    def _shows(self, text: str, messages: Sequence[Message], tools: Sequence[Message] = ()) -> bool:
-        """Whether the text survives rendering. A template may refuse a message, or drop it."""
-        try:
-            return text in self._render(messages, tools)
-        except (jinja2.TemplateError, TypeError):
-            return False
-
-    def _fitted(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages in the roles, and the order of roles, that the template takes."""
-        fitted: list[Message] = []
-        for message in messages:
-            if message["role"] in self._missing_roles:
-                label = "Tool result: " if message["role"] == "tool" else ""
-                message = {"role": "user", "content": f"{label}{message['content']}"}
-            if self._must_alternate and fitted and fitted[-1]["role"] == message["role"]:
-                message = message | {
-                    "content": f"{fitted.pop()['content']}\n\n{message['content']}"
-                }
-            fitted.append(message)
-        return fitted
-
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
-        """The tokens of a whole conversation, up to where the model's reply begins."""
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), prefill: str = ""
+    ) -> list[int]:
+        """The tokens of a whole conversation, up to where the model goes on with its reply."""
+        template = self._for_tools if tools else self._plain
         escaped_tools = _map_text(list(tools), lambda text: _escape(self._added, text))
-        return list(self._encode_prompt(self._render(self._escaped(messages), escaped_tools)))
+        text = template.prompt(
+            self._escaped(messages), escaped_tools, _escape(self._special, prefill)
+        )
+        return list(self._encode_prompt(text))
 
-    def continuation(self, messages: Sequence[Message], reply_stopped: bool) -> list[int]:
-        """The tokens between the model's last reply and its next, given the messages in between.
-
-        They are rendered after a stand-in conversation. So the cost does not grow with the history,
-        and a template that would render past turns differently cannot change their tokens.
-        """
-        text = self._render([*_STAND_IN, *self._escaped(messages)]).partition(_REPLY)[2]
-        tokens = self._encode(text)
+    def continuation(
+        self, messages: Sequence[Message], reply_stopped: bool, has_tools: bool = False
+    ) -> list[int]:
+        """The tokens between the model's last reply and its next, given the messages in between."""
+        template = self._for_tools if has_tools else self._plain
+        tokens = self._encode(template.continuation(self._escaped(messages)))
         # A reply that stopped by itself has ended its own turn.
         return tokens[1:] if reply_stopped and tokens and tokens[0] in self.stop_tokens else tokens
+
+    def opens_thought(self, prompt: Sequence[int]) -> bool:
+        """Whether these tokens end with an opening think tag, as QwQ's prompts do."""
+        return self._may_think and self.decode(prompt[-_TAIL_TOKENS:]).rstrip().endswith(THINK)
 
     def decode(self, reply: Sequence[int]) -> str:
         """The text of a reply, without its stop token. An id beyond the tokenizer has no text."""
@@ -140,26 +107,15 @@ class Chat:
             reply = reply[:-1]
         return str(self._backend.decode(list(reply), skip_special_tokens=False))
 
-    def _render(
-        self, messages: Sequence[Message], tools: Sequence[Message] = (), prompt: bool = True
-    ) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self._template_args,
-            )
-        )
-
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
         # The agent's own text may show a worked example, in which <tool_call> is meant as that token.
         def escape(message: Message) -> Message:
             pattern = self._special if message["role"] in ("system", "assistant") else self._added
+            if "tool_calls" in message or any(value is None for value in message.values()):
+                message = plain_message(message)
             return dict(_map_text(message, lambda text: _escape(pattern, text)))
 
-        return self._fitted([escape(message) for message in messages])
+        return [escape(message) for message in messages]
 
     def _encode(self, text: str) -> list[int]:
         if _ESCAPE not in text:

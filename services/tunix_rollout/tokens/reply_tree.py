@@ -15,14 +15,15 @@ import bisect
 import copy
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
+from tunix_common.agents.messages import Message
+from tunix_common.agents.reasoning import THINK, ends_open_thought
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
 from tunix_common.user_code.conversion import to_json, to_text
-
-Message = dict[str, Any]
+from tunix_rollout.tokens.edits import holds_reply
 
 # Longer text than this is tokenized in a thread, so that other episodes advance meanwhile.
 _INLINE_CHARACTERS = 4000
@@ -37,9 +38,15 @@ class Template(Protocol):
     @property
     def longest_token(self) -> int: ...
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]: ...
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Message], prefill: str
+    ) -> list[int]: ...
 
-    def continuation(self, messages: Sequence[Message], reply_stopped: bool) -> list[int]: ...
+    def continuation(
+        self, messages: Sequence[Message], reply_stopped: bool, has_tools: bool
+    ) -> list[int]: ...
+
+    def opens_thought(self, prompt: Sequence[int]) -> bool: ...
 
     def decode(self, reply: Sequence[int]) -> str: ...
 
@@ -97,6 +104,7 @@ class ReplyNode:
     position: int
     """Its place in the conversation, which is the number of messages in its prompt."""
     text: str
+    """What was sampled, after any prefill or think tag with which the prompt began the reply."""
     cut_off: bool
     """Whether it reached a token limit before the model had ended it."""
     reward: float = 0.0
@@ -109,7 +117,7 @@ class ReplyNode:
         """Whether these messages begin with this reply's prompt, and then hold it unedited."""
         return (
             len(messages) > self.position
-            and _holds_reply(messages[self.position], self.text)
+            and holds_reply(messages[self.position], self.text)
             and messages[: self.position] == self.prompt
             and list(tools) == self.segment.tools
         )
@@ -135,10 +143,15 @@ class ReplyTree:
         """In the order in which they ended."""
         self._by_position: list[ReplyNode] = []
 
-    async def sample(self, messages: list[Message], tools: Sequence[Message] = ()) -> ReplyNode:
-        """Has the model answer these messages, and records its reply. May raise NoRoom."""
-        parent = self._find_parent(messages, tools)
-        new_tokens = await self._render(messages, tools, parent)
+    async def sample(
+        self, messages: list[Message], tools: Sequence[Message] = (), prefill: str = ""
+    ) -> ReplyNode:
+        """Has the model answer these messages, and records its reply. May raise NoRoom.
+
+        A `prefill` is the start of the reply, from which the model goes on. It starts a new segment.
+        """
+        parent = None if prefill else self._find_parent(messages, tools)
+        new_tokens = await self._render(messages, tools, prefill, parent)
         segment = self._segment_after(parent, tools)
         segment.add_prompt(pack_ints(new_tokens))
         segment.messages += map(_snapshot, messages[len(segment.messages) :])
@@ -146,7 +159,10 @@ class ReplyTree:
 
         await self._generate(segment, min(self._max_reply_tokens, self._max_tokens - start))
         sampled = unpack_ints(segment.tokens(start)).tolist()
-        text = self._template.decode(sampled)
+        text = prefill + self._template.decode(sampled)
+        # Without the prompt's tag, unfinished reasoning would pass for an answer.
+        if not prefill and self._template.opens_thought(new_tokens) and not ends_open_thought(text):
+            text = f"{THINK}\n{text}"
         cut_off = sampled[-1] not in self._template.stop_tokens
         reply = ReplyNode(segment, start, len(segment), parent, position, text, cut_off)
         self.replies.append(reply)
@@ -161,7 +177,11 @@ class ReplyTree:
         return None
 
     async def _render(
-        self, messages: list[Message], tools: Sequence[Message], parent: ReplyNode | None
+        self,
+        messages: list[Message],
+        tools: Sequence[Message],
+        prefill: str,
+        parent: ReplyNode | None,
     ) -> list[int]:
         """The tokens that come after the parent's, up to where the next reply begins."""
         new = messages[parent.position + 1 :] if parent else messages
@@ -169,10 +189,10 @@ class ReplyTree:
 
         def render() -> list[int]:
             if parent:
-                return self._template.continuation(new, not parent.cut_off)
-            return self._template.prompt(new, tools)
+                return self._template.continuation(new, not parent.cut_off, bool(tools))
+            return self._template.prompt(new, tools, prefill)
 
-        characters = sum(len(message["content"]) for message in new)
+        characters = len(prefill) + sum(len(message["content"]) for message in new)
         # Tokenizing takes a hundred times the text's memory, so what cannot fit is not tried.
         if characters > self._max_tokens * self._template.longest_token:
             raise NoRoom(f"{characters:,} characters")
@@ -217,14 +237,6 @@ class ReplyTree:
             reply = last_replies.get(segment)
             if reply and final_messages[: reply.position] != reply.prompt:
                 stored.messages_json = to_json(reply.prompt)
-
-
-def _holds_reply(message: Message, text: str) -> bool:
-    if message["role"] != "assistant":
-        return False
-    content = message["content"].strip()
-    # An agent may move the reply's tool calls out of its text, and keep only the rest as content.
-    return content in text if message.get("tool_calls") else content == text.strip()
 
 
 def _snapshot(message: Message) -> Message:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tunix_common.agents.parsers import split_thought
+from tunix_common.agents.reasoning import split_thought
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.workloads.checks import check_counts, trial_instance
 
