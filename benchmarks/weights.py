@@ -55,7 +55,7 @@ def train_one_step(model):
     def loss(params):
         bound, positions = bind(decoder, params), jnp.arange(TOKENS)[None]
         attend = plain_attention(jnp.full_like(positions, TOKENS), positions, None)
-        logits = bound.logits(bound(tokens, positions, attend, dtype=jnp.bfloat16, remat=True))
+        logits = bound.logits(bound(tokens, positions, attend, dtype=jnp.bfloat16, keep=()))
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
     @jax.jit

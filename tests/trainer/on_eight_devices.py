@@ -15,14 +15,17 @@ from tests.support.steps import draw_step, micro_batches, step_config
 from tests.support.tiny import write_model
 from tunix_common.models.compiles import compile_count
 from tunix_common.models.config import read_model_config
+from tunix_common.models.decoder import Activation, Decoder, bind, shapes_of
 from tunix_common.models.placement import shardings_of, trainer_placement
 from tunix_common.models.tensors import StoredTensors, unstack
-from tunix_common.protos.broker_pb2 import Checkpoint
+from tunix_common.protos.broker_pb2 import Bucket, Checkpoint
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.attention.backends import attention_for, kernel_attention, plain_attention
 from tunix_trainer.checkpoints import Checkpoints
+from tunix_trainer.learning import forward, head
+from tunix_trainer.learning.batches import empty_batch
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.learning.programs import TrainPrograms
 
@@ -139,6 +142,44 @@ def test_the_gradient_of_tiles_on_a_mesh(rig):
     ours = gradient(attention_for(batch, 2.0, rig.meshed.learner.placement))
     for found, expected in zip(ours, gradient(plain_attention(ends, positions, 2.0)), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("keep", [(), (Activation.ATTENTION, Activation.BLOCK_OUTPUT)], ids=str)
+def test_the_tpus_kernel_and_chunks_on_a_mesh_give_the_plain_gradient(tmp_path, monkeypatch, keep):
+    """The tensor axis does not divide this vocabulary, and the last of three chunks is skipped."""
+    folder = write_model(tmp_path / "model", scale=0.1, vocab_size=11, **FAMILIES["qwen3"])
+    shape, random = read_model_config(folder), np.random.default_rng(0)
+    config = step_config(tmp_path, folder, {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}})
+    placement, decoder = trainer_placement(config, shape, jax.devices()), Decoder(shape)
+    shapes = placement.place(shapes_of(decoder))
+    params = {n: random.normal(0, 0.2, s.shape).astype("f") for n, s in shapes.items()}
+    batch = empty_batch(Bucket(rows=4, length=24, targets=12), ())
+    batch.tokens[:], batch.targets[:] = (random.integers(11, size=(4, n)) for n in (24, 12))
+    batch.positions[:], batch.subtree_end[:], batch.source_count[...] = range(24), 24, 12
+    batch.sources[:, :12], batch.places[:] = range(1, 24, 2), range(12)
+    weights = random.normal(size=(4, 12))
+
+    monkeypatch.setattr(head, "_CPU_CHUNK", 8)
+    monkeypatch.setattr(
+        forward,
+        "attention_for",
+        lambda b, *rest: kernel_attention(b.subtree_end, b.positions, *rest),
+    )
+
+    def meshed(params):
+        logprobs, _ = forward.target_logprobs(bind(decoder, params), batch, 1, placement, keep)
+        return (logprobs * weights).sum()
+
+    def plain(params):
+        model = bind(decoder, params)
+        attend = plain_attention(batch.subtree_end, batch.positions, None)
+        table = jax.nn.log_softmax(model.logits(model(batch.tokens, batch.positions, attend)))
+        return (table[np.arange(4)[:, None], batch.sources[:, :12], batch.targets] * weights).sum()
+
+    found = jax.jit(jax.value_and_grad(meshed))(jax.device_put(params, shardings_of(shapes)))
+    expected = jax.jit(jax.value_and_grad(plain))(params)
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * np.abs(theirs).max())
 
 
 async def test_a_sharded_sampler_gives_one_devices_logprobs_after_an_update(rig):

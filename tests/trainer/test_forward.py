@@ -8,11 +8,11 @@ import pytest
 from tests.support.runs import make_config
 from tunix_common.algorithms.base import Algorithm
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Decoder, bind, shapes_of
+from tunix_common.models.decoder import Activation, Decoder, bind, shapes_of
 from tunix_common.models.placement import trainer_placement
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
-from tunix_trainer.learning import forward
+from tunix_trainer.learning import forward, head
 from tunix_trainer.learning.batches import empty_batch
 
 TEMPERATURE = 0.7
@@ -34,15 +34,17 @@ def chain_with_sources(random, length, count, vocabulary):
 def test_any_count_of_sources_gives_the_logprobs_and_the_gradient(
     tmp_path, tiny_model, monkeypatch, length
 ):
-    monkeypatch.setattr(forward, "_CPU_CHUNK", 12)
-    monkeypatch.setattr(forward, "_CPU_GRAIN", 4)
+    monkeypatch.setattr(head, "_CPU_CHUNK", 12)
+    monkeypatch.setattr(head, "_CPU_GRAIN", 4)
     config, random = read_model_config(tiny_model), np.random.default_rng(0)
     placement = trainer_placement(make_config(tmp_path, tiny_model), config, jax.devices()[:1])
     decoder = Decoder(config)
     params = {n: random.normal(0, 0.3, s.shape).astype("f") for n, s in shapes_of(decoder).items()}
 
     def in_chunks(model, batch):
-        return forward.target_logprobs(model, batch, TEMPERATURE, placement, remat=False)[0][0]
+        return forward.target_logprobs(model, batch, TEMPERATURE, placement, tuple(Activation))[0][
+            0
+        ]
 
     def at_once(model, batch):
         attend = plain_attention(batch.subtree_end, batch.positions, None)

@@ -9,7 +9,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from tunix_common.prefix_tree import build_tree
-from tunix_trainer.attention.kernel import tree_attention
+from tunix_trainer.attention import kernel as kernel_module
+from tunix_trainer.attention.kernel import make_mask, tree_attention
 from tunix_trainer.attention.tiles import tiled_attention
 
 BLOCK = 128
@@ -63,6 +64,7 @@ def draw_inputs(random, rows, length, dtype=np.float32):
     [
         (2, 330, 40, 2.0, np.float32, KERNEL),
         (1, 640, None, None, jnp.bfloat16, KERNEL),
+        (1, 1200, 300, None, np.float32, KERNEL),  # Some of its tiles need no mask.
         pytest.param(1, 640, None, None, np.float32, STRICT_KERNEL, marks=pytest.mark.slow),
         pytest.param(3, 20, 3, None, np.float32, STRICT_KERNEL, marks=pytest.mark.slow),
         (2, 330, 40, 2.0, np.float32, tiled_attention),
@@ -84,6 +86,25 @@ def test_output_and_gradients_are_plain_attentions(rows, length, window, cap, dt
     tolerance = 1e-5 if dtype == np.float32 else 2e-2
     for ours, theirs in zip(with_gradients(kernel, *inputs), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize(
+    "attend", [KERNEL, pytest.param(STRICT_KERNEL, marks=pytest.mark.slow)], ids=["", "strict"]
+)
+def test_a_row_with_more_keys_than_vector_memory_holds_has_the_same_gradients(attend, monkeypatch):
+    # Spans of two blocks, two and one. No query of the second row sees a key of the first span.
+    monkeypatch.setattr(kernel_module, "_KEY_SUM_BYTES", 2 * 16 * BLOCK * 128)
+    test_output_and_gradients_are_plain_attentions(2, 300, None, None, np.float32, attend)
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+def test_a_tile_goes_unmasked_exactly_if_each_of_its_queries_sees_each_key(window):
+    ends, positions, visible = draw_rows(np.random.default_rng(0), 1, 12 * BLOCK)
+    if window:
+        visible &= positions[:, :, None] - positions[:, None] < window
+    expected = visible.reshape(12, BLOCK, 12, BLOCK).all((1, 3))
+    assert expected.any() == (window != 40)
+    np.testing.assert_array_equal(make_mask(ends, positions, window, BLOCK).clear, expected)
 
 
 @pytest.mark.parametrize("attend", [KERNEL, pytest.param(tiled_attention, marks=pytest.mark.slow)])

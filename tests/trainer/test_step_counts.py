@@ -16,8 +16,8 @@ TOKENS = 8192
 @pytest.mark.parametrize(
     ("name", "tpu", "tensor", "gigabytes", "teraflops", "calls", "steps", "mfu"),
     [
-        ("Qwen3-8B", "v6e-16", 1, 87, 470, 4, 630_000, 0.24),
-        ("Qwen3-32B", "v6e-64", 2, 326, 980, 4, 1_120_000, 0.29),
+        ("Qwen3-8B", "v6e-16", 1, 43, 445, 2, 83_000, 0.37),
+        ("Qwen3-32B", "v6e-64", 2, 130, 935, 2, 148_000, 0.42),
     ],
 )
 def test_a_micro_batch_costs_no_more_than_it_did(

@@ -100,7 +100,8 @@ class TrainConfig(Section):
     also an eighth on a mesh that trains eight rows or more at once."""
     mesh: MeshConfig = MeshConfig()
     remat: bool | None = None
-    """Save memory by computing each layer again in the backward pass. By default, only on a TPU."""
+    """True saves memory by computing each layer again in the backward pass, and false does not. By
+    default a TPU keeps the activations that it has room for, and a CPU all."""
     hosts: PositiveInt = 1
     """How many processes make up the trainer: one for each VM of its TPU slice."""
 

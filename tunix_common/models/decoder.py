@@ -5,8 +5,9 @@ The caller supplies attention (`Attend`): over tree rows in the trainer, over a 
 Each module computes in the precision of its input, whatever that of its parameters.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import enum
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,22 +28,53 @@ Returns an array shaped like the queries."""
 
 M = TypeVar("M", bound=nnx.Module)
 _NO_WINDOW = 2**30
-_KEPT = "kept"
+
+
+class Activation(enum.StrEnum):
+    """What the backward pass can be saved from computing again. The rest is cheap to compute."""
+
+    ATTENTION = enum.auto()
+    """The weighted values, and each query's log-sum-exp."""
+    BLOCK_OUTPUT = enum.auto()
+    """The outputs of `o_proj` and `down_proj`."""
+    QKV = enum.auto()
+    GATE = enum.auto()
+    UP = enum.auto()
+    LOGITS = enum.auto()
+
+
+class TokenSplit(NamedTuple):
+    """Moves activations, [rows, tokens, width], on a mesh whose tensor axis shares out a row.
+
+    Between blocks its devices each have some of the row's tokens, which divides what is kept for the
+    backward pass. Inside attention or the MLP each has all tokens, and some heads or units.
+    """
+
+    gather: Callable[[Array], Array] = lambda x: x
+    """For a block's input."""
+    scatter: Callable[[Array], Array] = lambda x: x
+    """For a block's output."""
+    between: Callable[[Array], Array] = lambda x: x
+    """For what one layer hands to the next."""
+
+
+_UNSPLIT = TokenSplit()
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
 
 
-def kept(x: Array) -> Array:
-    """Marks an activation to be saved for the backward pass. With `remat`, the mark is ignored."""
-    return checkpoint_name(x, _KEPT)
+def kept(x: Array, activation: Activation) -> Array:
+    """Names an array, so that it is saved for the backward pass if that activation is to be kept."""
+    return checkpoint_name(x, activation.value)
 
 
-def _product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
+def product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
+    """An einsum of activations, [..., tokens, features], with a matrix."""
     # Drop a batch axis of size 1. With it, XLA's CPU backend transposes the output's gradient.
     if x.shape[:-2] == (1,):
-        return _product(subscripts, x[0], matrix, dtype)[None]
+        return product(subscripts, x[0], matrix, dtype)[None]
     return jnp.einsum(subscripts, x, matrix, preferred_element_type=dtype)
 
 
@@ -58,7 +90,7 @@ class Linear(nnx.Module):
         self.bias = _param(outputs) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = kept(_product("...i,io->...o", x, self.weight[...].astype(x.dtype), x.dtype))
+        y = product("...i,io->...o", x, self.weight[...].astype(x.dtype), x.dtype)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -100,7 +132,7 @@ class Attention(nnx.Module):
     def __call__(self, x: Array, positions: Array, windowed: Array, attend: Attend) -> Array:
         config, tokens = self.config, x.shape[:-1]
         q, k, v = (
-            project(x).reshape(*tokens, -1, config.head_size)
+            kept(project(x), Activation.QKV).reshape(*tokens, -1, config.head_size)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
@@ -136,7 +168,8 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         activation = jax.nn.gelu if self.gelu else jax.nn.silu
-        return self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = kept(self.gate_proj(x), Activation.GATE), kept(self.up_proj(x), Activation.UP)
+        return self.down_proj(activation(gate) * up)
 
 
 class Layer(nnx.Module):
@@ -152,14 +185,27 @@ class Layer(nnx.Module):
             self.pre_feedforward_layernorm = RMSNorm(config.width, config)
             self.post_feedforward_layernorm = RMSNorm(config.width, config)
 
-    def __call__(self, x: Array, positions: Array, windowed: Array, attend: Attend) -> Array:
+    def __call__(
+        self,
+        x: Array,
+        positions: Array,
+        windowed: Array,
+        attend: Attend,
+        split: TokenSplit = _UNSPLIT,
+    ) -> Array:
         """`windowed` is data, so that layers with and without a window are one compiled program."""
-        mixed = self.self_attn(self.input_layernorm(x), positions, windowed, attend)
+
+        def block(module: Callable[..., Array], normed: Array, *arguments: Any) -> Array:
+            output = split.scatter(module(split.gather(normed), *arguments))
+            return kept(output, Activation.BLOCK_OUTPUT)
+
+        mixed = block(self.self_attn, self.input_layernorm(x), positions, windowed, attend)
         if self.output_norms:
             x = x + self.post_attention_layernorm(mixed)
-            return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+            fed = block(self.mlp, self.pre_feedforward_layernorm(x))
+            return x + self.post_feedforward_layernorm(fed)
         x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return x + block(self.mlp, self.post_attention_layernorm(x))
 
 
 class Decoder(nnx.Module):
@@ -189,33 +235,37 @@ class Decoder(nnx.Module):
         attend: Attend,
         *,
         dtype: DTypeLike = jnp.float32,
-        between: Callable[[Array], Array] = lambda x: x,
-        remat: bool = False,
+        split: TokenSplit = _UNSPLIT,
+        keep: Collection[Activation] = tuple(Activation),
     ) -> Array:
         """Returns the last layer's output, [..., tokens, width].
 
-        `between` is applied to the activations around each layer. With `remat`, those are all that
-        is kept for the backward pass. Without it, the values marked by `kept`, such as each
-        projection's output, are saved too. The rest is quicker to compute again than to store.
+        The backward pass is left each layer's input and the activations in `keep`. It computes the
+        others again.
         """
 
         def apply(x: Array, own: tuple[Layer, Array]) -> tuple[Array, None]:
             layer, windowed = own
-            return between(layer(between(x), positions, windowed, attend)), None
+            return split.between(layer(split.between(x), positions, windowed, attend, split)), None
 
         windowed = np.array([self.config.is_windowed(i) for i in range(self.config.layers)])
-        policy = None if remat else jax.checkpoint_policies.save_only_these_names(_KEPT)
+        policy = jax.checkpoint_policies.save_only_these_names(*keep)
         body = jax.checkpoint(apply, prevent_cse=False, policy=policy)
         layers: Any = (self.layers, windowed)
-        return jax.lax.scan(body, between(self.embed(tokens, dtype)), layers)[0]
+        return jax.lax.scan(body, split.between(self.embed(tokens, dtype)), layers)[0]
+
+    @property
+    def head(self) -> Array:
+        """The output projection's matrix, [vocabulary, width]."""
+        return (self.embed_tokens if self.lm_head is None else self.lm_head).weight[...]
 
     def logits(self, x: Array) -> Array:
         """In float32: bfloat16 would round a logit of 20 to the nearest eighth."""
-        head = (self.embed_tokens if self.lm_head is None else self.lm_head).weight[...]
-        return soft_cap(self.project(self.norm(x), head.astype(x.dtype)), self.config.logit_cap)
+        logits = self.project(self.norm(x), self.head.astype(x.dtype))
+        return soft_cap(logits, self.config.logit_cap)
 
     def project(self, x: Array, head: Array) -> Array:
-        return _product("...d,vd->...v", x, head, jnp.float32)
+        return product("...d,vd->...v", x, head, jnp.float32)
 
 
 def shapes_of(module: nnx.Module) -> dict[str, Any]:

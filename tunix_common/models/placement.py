@@ -4,6 +4,7 @@ A batch's rows are split over `data` and `fsdp`. A matrix is split over `fsdp` a
 width, and over `tensor` along its heads, its MLP units or its vocabulary. Vectors are replicated.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from jax.stages import Lowered, Wrapped
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.mesh import MeshShape, sampler_mesh, trainer_mesh
-from tunix_common.models.slices import Chip
+from tunix_common.models.slices import CHIPS, Chip
 
 T = TypeVar("T")
 DATA, FSDP, TENSOR = MeshShape._fields
@@ -32,6 +33,13 @@ _MATRIX_AXES: dict[str, tuple[str | None, str | None]] = {
 }
 # An adapter's factors are small beside their matrix, so only `fsdp` splits them.
 _MATRIX_AXES |= {"lora_A": (FSDP, None), "lora_B": (None, FSDP)}
+# By the `device_kind` that JAX reports.
+_CHIP_NAMES = {
+    **dict.fromkeys(["TPU v5e", "TPU v5 lite"], "v5e"),
+    **dict.fromkeys(["TPU v6e", "TPU v6 lite"], "v6e"),
+    **dict.fromkeys(["TPU v5p", "TPU v5"], "v5p"),
+    "TPU7x": "tpu7x",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,14 @@ class Placement:
         return self.stands_in_for is not None or _is_tpu(self.mesh.devices.flat[0])
 
     @property
+    def chip(self) -> Chip | None:
+        """None for a CPU, and for a generation of TPU that `slices.py` does not list."""
+        kind = self.mesh.devices.flat[0].device_kind
+        return self.stands_in_for or next(
+            (c for c in CHIPS if _CHIP_NAMES.get(kind) == c.name), None
+        )
+
+    @property
     def rows(self) -> int:
         """How many rows the mesh computes side by side."""
         return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
@@ -72,6 +88,13 @@ class Placement:
 
     def constrain(self, x: Array, *axes: Any) -> Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+
+    def gather(self, x: Array, split: Sequence[Any], whole: Sequence[Any]) -> Array:
+        """Moves an array from the axes `split` to the fewer axes `whole`.
+
+        Naming both keeps XLA from gathering earlier, while the array is still in float32.
+        """
+        return self.constrain(self.constrain(x, *split), *whole)
 
     def place(self, shapes: T, dtype: Any = None) -> T:
         """Gives each shape in a pytree its sharding, chosen by its innermost key, a parameter name.
@@ -119,6 +142,12 @@ class Placement:
 
 def shardings_of(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def device_bytes(shapes: Any) -> int:
+    """What the placed shapes of a pytree take on one device."""
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in leaves)
 
 
 def trainer_placement(

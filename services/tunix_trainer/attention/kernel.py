@@ -1,9 +1,9 @@
-"""Tree attention as Pallas kernels for a TPU, forward and backward.
+"""Tree attention as two Pallas kernels for a TPU, one forward and one backward.
 
 The grid runs over a list of the tiles in which some query sees some key. The list is data, so one
 compiled kernel serves every tree, and a masked tile costs neither arithmetic nor a memory transfer.
-One tile of scores exists at a time: the backward kernels compute it again from each query's
-log-sum-exp.
+One tile of scores exists at a time: the backward kernel computes it again from each query's
+log-sum-exp, and takes the gradients of queries, keys and values from that one copy.
 
 A tile is [keys, queries]. That makes each per-query statistic a row, which a TPU stores unpadded.
 
@@ -12,6 +12,7 @@ The forward pass is flash attention's online softmax: `peak` is a query's runnin
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,16 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tunix_common.models.decoder import soft_cap
+from tunix_common.models.decoder import Activation, kept, soft_cap
+
+BLOCK = 1024
+"""The side of a tile in bfloat16. In float32 it is half as long."""
 
 _LANES = 128
+# A core's vector memory is 64 MiB on v5p and tpu7x, and twice that on v5e and v6e.
+_VMEM_BYTES = 60 * 2**20
+# How much of that may hold the gradients of keys and values, in the backward kernel.
+_KEY_SUM_BYTES = 16 * 2**20
 # The score of a masked key. It is finite, so that a query that sees no key in its first tiles gets
 # no NaN. When it reaches a visible key, the rescaling turns what it summed before into 0.
 _MASKED = -1e30
@@ -41,7 +49,8 @@ class _Mask(NamedTuple):
 
     keys: Array  # [tokens, 2]: each key's subtree end, and the first position past its window
     positions: Array  # [1, tokens]
-    needed: Array  # [query blocks, key blocks]
+    needed: Array  # [query blocks, key blocks]: whether any query of the tile sees any key
+    clear: Array  # [query blocks, key blocks]: whether every query sees every key
 
 
 def tree_attention(
@@ -53,12 +62,12 @@ def tree_attention(
     window: Array | None,  # []
     *,
     cap: float | None = None,
-    block: int = 512,
+    block: int | None = None,
     interpret: bool = False,
 ) -> Array:
     rows, length, *_, size = q.shape
     tokens = rows * length
-    block = min(block, tokens + -tokens % _LANES)
+    block = min(block or BLOCK * 2 // q.dtype.itemsize, tokens + -tokens % _LANES)
 
     def by_head(x: Array) -> Array:
         x = x.reshape(tokens, -1, size).swapaxes(0, 1)
@@ -77,10 +86,15 @@ def make_mask(subtree_end: Array, positions: Array, window: Array | None, block:
     ends = jnp.maximum(ends, jnp.arange(len(ends)) + 1)
     too_far = positions + (len(ends) if window is None else window)
 
-    starts = jnp.arange(0, len(ends), block)
-    needed = (starts <= starts[:, None]) & (starts[:, None] < ends.reshape(-1, block).max(1))
-    needed &= positions.reshape(-1, block).min(1)[:, None] < too_far.reshape(-1, block).max(1)
-    return _Mask(jnp.stack([ends, too_far], axis=1), positions[None], needed)
+    key_start = jnp.arange(0, len(ends), block)
+    query_start = key_start[:, None]
+    key_ends, key_too_far = ends.reshape(-1, block), too_far.reshape(-1, block)
+    query_positions = positions.reshape(-1, 1, block)
+    needed = (key_start <= query_start) & (query_start < key_ends.max(-1))
+    needed &= query_positions.min(-1) < key_too_far.max(-1)
+    clear = (key_start < query_start) & (query_start + block <= key_ends.min(-1))
+    clear &= query_positions.max(-1) < key_too_far.min(-1)
+    return _Mask(jnp.stack([ends, too_far], axis=1), positions[None], needed, clear)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -91,8 +105,8 @@ def _attend(options: _Options, q: Array, k: Array, v: Array, mask: _Mask) -> Arr
 
 def _forward(options: _Options, q: Array, k: Array, v: Array, mask: _Mask) -> tuple[Array, Any]:
     heads, tokens, size = q.shape
-    grid = _Grid(options, q, k, mask, by_key=False)
-    mixed, log_total = grid.call(
+    grid = _Grid(options, q, k, mask, key_blocks=range(len(mask.needed)))
+    outputs = grid.call(
         _forward_kernel,
         inputs=[(v, grid.keys)],
         outputs=[
@@ -100,27 +114,63 @@ def _forward(options: _Options, q: Array, k: Array, v: Array, mask: _Mask) -> tu
             (ShapeDtypeStruct((heads, 1, tokens), jnp.float32), grid.query_figures),
         ],
         sums=[(1, options.block), (1, options.block), (size, options.block)],
+        name="tree_attention_forward",
+        products=2,
     )
+    mixed, log_total = (kept(output, Activation.ATTENTION) for output in outputs)
     return mixed, (q, k, v, mask, mixed, log_total)
 
 
-def _backward(options: _Options, kept: Any, d_mixed: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, mask, mixed, log_total = kept
-    block, size = options.block, q.shape[-1]
+def _backward(
+    options: _Options, residuals: Any, d_mixed: Array
+) -> tuple[Array, Array, Array, None]:
+    """The kernel goes by query block, so all of a head's key gradients stay in vector memory.
+
+    If a row has too many keys for that, the kernel is called for one span of them at a time.
+    """
+    q, k, v, mask, mixed, log_total = residuals
+    block, size, blocks = options.block, q.shape[-1], len(mask.needed)
     # The softmax's backward pass subtracts this weighted mean from each weight's gradient.
     mean = jnp.sum(mixed.astype(jnp.float32) * d_mixed, axis=-1)[:, None]
+    # Keys and values, in float32, each with the second buffer that Pallas gives an output.
+    span = max(_KEY_SUM_BYTES // (2 * 4 * 2 * block * max(size, _LANES)), 1)
 
-    def inputs(grid: _Grid) -> list[tuple[Array, pl.BlockSpec]]:
-        figures = grid.query_figures
-        return [(v, grid.keys), (d_mixed, grid.queries), (log_total, figures), (mean, figures)]
+    def through(key_blocks: range) -> tuple[Array, Array, Array]:
+        grid = _Grid(options, q, k, mask, key_blocks)
+        key_sums = ShapeDtypeStruct((len(k), len(key_blocks), block, size), jnp.float32)
+        dq, dk, dv = grid.call(
+            _backward_kernel,
+            inputs=[
+                (v, grid.keys),
+                (d_mixed, grid.queries),
+                (log_total, grid.query_figures),
+                (mean, grid.query_figures),
+            ],
+            outputs=[
+                (
+                    ShapeDtypeStruct(q.shape, jnp.float32 if blocks > span else q.dtype),
+                    grid.queries,
+                ),
+                (key_sums, grid.all_keys),
+                (key_sums, grid.all_keys),
+            ],
+            sums=[(size, block)],
+            name="tree_attention_fused",
+            products=5,
+        )
+        if blocks > span:
+            # The kernel never writes a block of queries that sees none of these keys.
+            dq = jnp.where(jnp.repeat(grid.needed.any(1), block)[:, None], dq, 0)
+        return dq, dk.astype(k.dtype), dv.astype(v.dtype)
 
-    grid = _Grid(options, q, k, mask, by_key=False)
-    outputs = [(ShapeDtypeStruct(q.shape, q.dtype), grid.queries)]
-    (dq,) = grid.call(_query_kernel, inputs(grid), outputs, sums=[(size, block)])
-    grid = _Grid(options, q, k, mask, by_key=True)
-    outputs = [(ShapeDtypeStruct(k.shape, k.dtype), grid.keys)] * 2
-    dk, dv = grid.call(_key_kernel, inputs(grid), outputs, sums=[(block, size)] * 2)
-    return dq, dk, dv, None
+    spans = [range(blocks)[first : first + span] for first in range(0, blocks, span)]
+    dq, dk, dv = zip(*map(through, spans), strict=True)
+    return (
+        functools.reduce(jnp.add, dq).astype(q.dtype),
+        jnp.concatenate(dk, axis=1).reshape(k.shape),
+        jnp.concatenate(dv, axis=1).reshape(v.shape),
+        None,
+    )
 
 
 _attend.defvjp(_forward, _backward)
@@ -130,10 +180,15 @@ class _Tile(NamedTuple):
     q: Array  # [queries, head_size]
     k: Array  # [keys, head_size]
     scores: Array  # [keys, queries], capped
-    visible: Array  # [keys, queries]
+    masked: Callable[[Array], Array]
+    """Puts `_MASKED` in an array like the scores, wherever the query does not see the key."""
     cap: float | None
+    key_block: Array
+    """Counted from the first of the grid's."""
+    first_of_keys: Array
+    """Whether this is the first tile of its key head."""
     first: Array
-    """Whether this tile starts the sums of its output block."""
+    """Whether this is the first tile of its block of queries."""
     last: Array
 
 
@@ -144,7 +199,7 @@ def _forward_kernel(
     def start() -> None:
         peak[...] = jnp.full(peak.shape, _MASKED, jnp.float32)
 
-    scores = jnp.where(tile.visible, tile.scores, _MASKED)
+    scores = tile.masked(tile.scores)
     new_peak = jnp.maximum(peak[...], scores.max(0, keepdims=True))
     weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)
     peak[...] = new_peak
@@ -157,37 +212,29 @@ def _forward_kernel(
         log_total[...] = peak[...] + jnp.log(total[...])
 
 
-def _query_kernel(
-    tile: _Tile, v: Ref, d_mixed: Ref, log_total: Ref, mean: Ref, dq: Ref, dq_sum: Ref
+def _backward_kernel(
+    tile: _Tile, v: Ref, d_mixed: Ref, log_total: Ref, mean: Ref, *gradients: Ref
 ) -> None:
-    _, d_scores = _tile_gradient(tile, v, d_mixed, log_total, mean)
+    dq, dk, dv, dq_sum = gradients
+
+    @pl.when(tile.first_of_keys)
+    def start() -> None:
+        @pl.loop(0, dk.shape[0])
+        def clear(block: Array) -> None:
+            dk[block] = dv[block] = jnp.zeros(dk.shape[1:], jnp.float32)
+
+    weights = jnp.exp(tile.masked(tile.scores - log_total[...]))
+    d_scores = weights * (_product(v[...], d_mixed[...], 1, 1) - mean[...])
+    if tile.cap is not None:
+        d_scores *= 1 - jnp.square(tile.scores / tile.cap)
+    weights, d_scores = weights.astype(v.dtype), d_scores.astype(v.dtype)
     dq_sum[...] += _product(tile.k, d_scores, 0, 0)
+    dk[tile.key_block] += _product(d_scores, tile.q, 1, 0)
+    dv[tile.key_block] += _product(weights, d_mixed[...], 1, 0)
 
     @pl.when(tile.last)
     def finish() -> None:
         dq[...] = dq_sum[...].T.astype(dq.dtype)
-
-
-def _key_kernel(tile: _Tile, v: Ref, d_mixed: Ref, log_total: Ref, mean: Ref, *out: Ref) -> None:
-    dk, dv, dk_sum, dv_sum = out
-    weights, d_scores = _tile_gradient(tile, v, d_mixed, log_total, mean)
-    dk_sum[...] += _product(d_scores, tile.q, 1, 0)
-    dv_sum[...] += _product(weights, d_mixed[...], 1, 0)
-
-    @pl.when(tile.last)
-    def finish() -> None:
-        dk[...], dv[...] = dk_sum[...].astype(dk.dtype), dv_sum[...].astype(dv.dtype)
-
-
-def _tile_gradient(
-    tile: _Tile, v: Ref, d_mixed: Ref, log_total: Ref, mean: Ref
-) -> tuple[Array, Array]:
-    """The attention weights, and the gradient of the scores before their cap."""
-    weights = jnp.exp(jnp.where(tile.visible, tile.scores - log_total[...], _MASKED))
-    d_scores = weights * (_product(v[...], d_mixed[...], 1, 1) - mean[...])
-    if tile.cap is not None:
-        d_scores *= 1 - jnp.square(tile.scores / tile.cap)
-    return weights.astype(v.dtype), d_scores.astype(v.dtype)
 
 
 def _product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
@@ -196,40 +243,42 @@ def _product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
 
 
 class _Grid:
-    """A Pallas grid over the needed tiles. Tiles that add to one output block are consecutive.
+    """A Pallas grid over the needed tiles whose keys are in `key_blocks`.
 
-    The outputs are blocks of queries, and the grid is (head, tile, 1). With `by_key` they are blocks
-    of keys, and it is (kv head, tile, head of its group).
+    It is (key head, query head of its group, tile). The tiles of a block of queries are consecutive.
     """
 
-    def __init__(self, options: _Options, q: Array, k: Array, mask: _Mask, by_key: bool) -> None:
-        self._options, self._q, self._k, self._mask, self._by_key = options, q, k, mask, by_key
+    def __init__(
+        self, options: _Options, q: Array, k: Array, mask: _Mask, key_blocks: range
+    ) -> None:
+        self._options, self._q, self._k, self._mask = options, q, k, mask
+        self._first_key_block = key_blocks.start
         block, size, group = options.block, q.shape[-1], len(q) // len(k)
         blocks = len(mask.needed)
-        # One entry more than the most tiles possible, so that `_tile` can always look at the next.
-        self._tiles = jnp.nonzero(
-            mask.needed.T if by_key else mask.needed,
-            size=blocks * (blocks + 1) // 2 + 1,
-            fill_value=blocks - 1,
-        )
-        self._count = mask.needed.sum(dtype=jnp.int32)
-        self._shape = (len(k), self._count, group) if by_key else (len(q), self._count, 1)
+        self.needed = mask.needed[:, key_blocks.start : key_blocks.stop]
+        self._most_tiles = sum(blocks - key_block for key_block in key_blocks)
+        # One entry more than that, so that a tile can always look at the next.
+        rows, columns = jnp.nonzero(self.needed, size=self._most_tiles + 1)
+        columns += key_blocks.start
+        self._tiles = rows, columns, mask.clear[rows, columns].astype(jnp.int32)
+        self._shape = (len(k), group, self.needed.sum(dtype=jnp.int32))
 
         def spec(shape: tuple[Any, ...], index: Callable[..., Any]) -> pl.BlockSpec:
-            """`index` takes a head, a query block and a key block."""
+            """`index` takes a key head, a query head, a query block and a key block."""
 
-            def locate(head: Array, tile: Array, member: Array, outer: Ref, inner: Ref) -> Any:
-                if by_key:
-                    return index(head * group + member, inner[tile], outer[tile])
-                return index(head, outer[tile], inner[tile])
+            def locate(head: Array, member: Array, tile: Array, i: Ref, j: Ref, _: Ref) -> Any:
+                return index(head, head * group + member, i[tile], j[tile])
 
             return pl.BlockSpec(shape, locate)
 
-        self.queries = spec((None, block, size), lambda h, i, j: (h, i, 0))
-        self.query_figures = spec((None, 1, block), lambda h, i, j: (h, 0, i))
-        self.keys = spec((None, block, size), lambda h, i, j: (jax.lax.div(h, group), j, 0))
-        self._key_limits = spec((block, 2), lambda h, i, j: (j, 0))
-        self._query_positions = spec((1, block), lambda h, i, j: (0, i))
+        self.queries = spec((None, block, size), lambda kh, qh, i, j: (qh, i, 0))
+        self.query_figures = spec((None, 1, block), lambda kh, qh, i, j: (qh, 0, i))
+        self.keys = spec((None, block, size), lambda kh, qh, i, j: (kh, j, 0))
+        self.all_keys = spec(
+            (None, len(key_blocks), block, size), lambda kh, qh, i, j: (kh, 0, 0, 0)
+        )
+        self._key_limits = spec((block, 2), lambda kh, qh, i, j: (j, 0))
+        self._query_positions = spec((1, block), lambda kh, qh, i, j: (0, i))
 
     def call(
         self,
@@ -237,19 +286,13 @@ class _Grid:
         inputs: Sequence[tuple[Array, pl.BlockSpec]],
         outputs: Sequence[tuple[ShapeDtypeStruct, pl.BlockSpec]],
         sums: Sequence[tuple[int, int]],
+        name: str,
+        products: int,
     ) -> Any:
-        """Calls `kernel` with each tile, its inputs, its outputs, and sums that start at 0."""
+        """Calls `kernel` with each tile, its inputs, its outputs, and its query block's sums.
 
-        def visit(outer: Ref, inner: Ref, q: Ref, k: Ref, keys: Ref, at: Ref, *rest: Ref) -> None:
-            tile = self._tile(outer, inner, q[...], k[...], keys, at)
-
-            @pl.when(tile.first)
-            def start() -> None:
-                for running in rest[-len(sums) :]:
-                    running[...] = jnp.zeros(running.shape, jnp.float32)
-
-            kernel(tile, *rest)
-
+        The sums start at 0. `products` is how many matrix products the kernel makes for a tile.
+        """
         inputs = [
             (self._q, self.queries),
             (self._k, self.keys),
@@ -257,39 +300,66 @@ class _Grid:
             (self._mask.positions, self._query_positions),
             *inputs,
         ]
+        arrays, shapes = [array for array, _ in inputs], [shape for shape, _ in outputs]
+        moved: list[Any] = [*arrays, *shapes]
+        # For XLA, which hides collectives behind the kernel. It is given the most that a row takes.
+        scores = len(self._q) * self._most_tiles * self._options.block**2
+        cost = pl.CostEstimate(
+            flops=products * 2 * scores * self._q.shape[-1],
+            transcendentals=scores,
+            bytes_accessed=sum(math.prod(x.shape) * x.dtype.itemsize for x in moved),
+        )
         return pl.pallas_call(
-            visit,
-            out_shape=[shape for shape, _ in outputs],
+            functools.partial(self._visit, kernel, len(sums)),
+            out_shape=shapes,
             grid_spec=pltpu.PrefetchScalarGridSpec(
-                num_scalar_prefetch=2,
+                num_scalar_prefetch=len(self._tiles),
                 grid=self._shape,
                 in_specs=[spec for _, spec in inputs],
                 out_specs=[spec for _, spec in outputs],
                 scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in sums],
             ),
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", "arbitrary", "arbitrary")
+                dimension_semantics=("parallel", "arbitrary", "arbitrary"),
+                vmem_limit_bytes=_VMEM_BYTES,
             ),
+            cost_estimate=cost,
             interpret=self._options.interpret,
-            name=f"tree_attention{kernel.__name__.removesuffix('_kernel')}",
-        )(*self._tiles, *(array for array, _ in inputs))
+            name=name,
+        )(*self._tiles, *arrays)
 
-    def _tile(self, outer: Ref, inner: Ref, q: Array, k: Array, keys: Ref, at: Ref) -> _Tile:
+    def _visit(self, kernel: Callable[..., None], sums: int, *refs: Ref) -> None:
+        query_blocks, key_blocks, clear, q, k, limits, positions, *rest = refs
         block, cap = self._options.block, self._options.cap
-        tile, member = pl.program_id(1), pl.program_id(2)
-        own = outer[tile]
-        first = (tile == 0) | (outer[jnp.maximum(tile - 1, 0)] != own)
-        last = (tile == pl.num_programs(1) - 1) | (outer[tile + 1] != own)
+        member, tile = pl.program_id(1), pl.program_id(2)
+        query_block, key_block = query_blocks[tile], key_blocks[tile]
+        first = (tile == 0) | (query_blocks[jnp.maximum(tile - 1, 0)] != query_block)
+        last = (tile == pl.num_programs(2) - 1) | (query_blocks[tile + 1] != query_block)
 
-        key_block, query_block = (own, inner[tile]) if self._by_key else (inner[tile], own)
-        key = key_block * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), 0)
-        query = query_block * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), 1)
-        return _Tile(
-            q,
-            k,
-            scores=soft_cap(_product(k, q, 1, 1), cap),
-            visible=(key <= query) & (query < keys[:, :1]) & (at[...] < keys[:, 1:]),
-            cap=cap,
-            first=first & (member == 0),
-            last=last & (member == self._shape[2] - 1),
-        )
+        @pl.when(first)
+        def start() -> None:
+            for running in rest[-sums:]:
+                running[...] = jnp.zeros(running.shape, jnp.float32)
+
+        def by_the_tree(scores: Array) -> Array:
+            key = key_block * block + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+            query = query_block * block + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+            visible = (key <= query) & (query < limits[:, :1]) & (positions[...] < limits[:, 1:])
+            return jnp.where(visible, scores, _MASKED)
+
+        def compute(masked: Callable[[Array], Array]) -> None:
+            own = _Tile(
+                q[...],
+                k[...],
+                scores=soft_cap(_product(k[...], q[...], 1, 1), cap),
+                masked=masked,
+                cap=cap,
+                key_block=key_block - self._first_key_block,
+                first_of_keys=(member == 0) & (tile == 0),
+                first=first,
+                last=last,
+            )
+            kernel(own, *rest)
+
+        # Most tiles of a long sequence need no mask.
+        jax.lax.cond(clear[tile] != 0, lambda: compute(lambda x: x), lambda: compute(by_the_tree))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tunix_common.models.decoder import kept, soft_cap
+from tunix_common.models.decoder import Activation, kept, soft_cap
 
 BLOCK = 128
 # The score of a masked key. It is finite, so that a query that sees no key in its first tiles gets
@@ -114,7 +114,8 @@ def _forward(
         peak, total, mixed = jax.lax.fori_loop(0, queries.needed, visit, sums)
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
-    mixed, log_total = map(kept, jax.lax.map(query_block, (q, queries)))
+    outputs = jax.lax.map(query_block, (q, queries))
+    mixed, log_total = (kept(output, Activation.ATTENTION) for output in outputs)
     return mixed, (q, k, v, queries, keys, mixed, log_total)
 
 

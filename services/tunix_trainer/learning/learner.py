@@ -25,6 +25,7 @@ from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_trainer.learning.batches import split_among_hosts, to_batch
 from tunix_trainer.learning.lora import new_adapter
 from tunix_trainer.learning.programs import State, TrainPrograms
+from tunix_trainer.learning.remat import Fitted
 
 __all__ = ["Launched", "Learner", "State"]
 
@@ -57,7 +58,7 @@ class Learner:
         """The rows of each micro-batch that this host's devices compute."""
 
         self._batches = {bucket.length: programs.batch(bucket) for bucket in self.buckets}
-        steps = [functools.partial(programs.accumulate, bucket) for bucket in self.buckets]
+        steps = [functools.partial(programs.fitted, bucket) for bucket in self.buckets]
         *compiled, self._update, self._clear, self._copy, self._probe, zeros = _compile(
             *steps,
             programs.update,
@@ -156,7 +157,7 @@ class Learner:
         return np.asarray(self._probe(self.state.params, self._frozen, everywhere))
 
 
-def _compile(*programs: Callable[[], Lowered]) -> list[Compiled]:
+def _compile(*programs: Callable[[], Lowered | Fitted]) -> list[Compiled]:
     """XLA compiles each in a thread, while Python traces the next."""
     with ThreadPoolExecutor(_COMPILE_THREADS) as threads:
         jobs = [threads.submit(copy_context().run, lower().compile) for lower in programs]

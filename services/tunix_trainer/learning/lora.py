@@ -18,7 +18,7 @@ from jax.lax import stop_gradient
 
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import ModelConfig
-from tunix_common.models.decoder import Decoder, Linear, kept, shapes_of
+from tunix_common.models.decoder import Decoder, Linear, shapes_of
 
 
 class Factor(nnx.Module):
@@ -43,7 +43,7 @@ class AdaptedLinear(nnx.Module):
         y = _times_merged(x, *stop_gradient((self.weight[...], a, b)), self.scale)
         # This adds zero. It gives the factors their gradient without forming that of the matrix.
         low_rank = stop_gradient(x) @ a @ b * self.scale
-        y = kept(y + (low_rank - stop_gradient(low_rank)))
+        y = y + (low_rank - stop_gradient(low_rank))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

@@ -4,6 +4,7 @@ They hold no array, so `tunixctl plan` compiles these same programs for a TPU th
 The trained parameters and the optimizer are float32, whatever the precision of the computation.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
-from tunix_common.models.placement import ROWS, Placement, shardings_of
+from tunix_common.models.placement import ROWS, Placement, device_bytes, shardings_of
 from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
@@ -25,6 +26,7 @@ from tunix_trainer.learning.forward import target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 from tunix_trainer.learning.loss import loss_inputs, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
+from tunix_trainer.learning.remat import Fitted, Kept, RematPolicy
 
 PROBE_TOKENS = 32
 # Sets the algorithm's own parameters apart from the policy's, in the state and in checkpoints.
@@ -47,7 +49,6 @@ class TrainPrograms:
         self._decoder = adapted_decoder(model, config.train.lora)
         self._start = Decoder(model)
         self.optimizer = Optimizer(config.train)
-        self._remat = placement.on_tpu if config.train.remat is None else config.train.remat
         self.buckets = bucket_ladder(config, placement.rows)
         self.algorithm = algorithm_of(config.train)
         self.own_parameters = {_OWN + n: a for n, a in self.algorithm.own_parameters().items()}
@@ -64,6 +65,11 @@ class TrainPrograms:
         frozen = shapes_of(self._start) if keeps_start else {}
         self.frozen: dict[str, ShapeDtypeStruct] = placement.place(frozen, placement.dtype)
         """The starting model's parameters that the loss reads and no step changes."""
+        gradient = device_bytes(self.state.params)
+        snapshot = device_bytes(placement.place(self.policy, placement.dtype))
+        # One snapshot may still be on its way to the host when the next is taken.
+        held = device_bytes((self.state, self.frozen)) + gradient + 2 * snapshot
+        self.remat = RematPolicy(config.train.remat, model, placement, held, gradient)
 
     def batch(self, bucket: Bucket) -> Batch:
         def placed(array: Any) -> ShapeDtypeStruct:
@@ -72,13 +78,25 @@ class TrainPrograms:
 
         return jax.tree.map(placed, empty_batch(bucket, self.algorithm.columns))
 
-    def accumulate(self, bucket: Bucket) -> Lowered:
-        """(params, frozen, gradient sum, batch) -> (gradient sum, the metrics' sums)"""
+    def accumulate(self, bucket: Bucket, keep: Kept | None = None) -> Lowered:
+        """(params, frozen, gradient sum, batch) -> (gradient sum, the metrics' sums)
+
+        By default it keeps the activations that `remat` chooses.
+        """
+        keep = self.remat.choose(bucket.length) if keep is None else keep
         params = self.state.params
         outputs = (shardings_of(params), self._placement.replicated)
-        program = jax.jit(self._with_gradient, donate_argnums=2, out_shardings=outputs)
+        program = jax.jit(
+            self._with_gradient, static_argnums=4, donate_argnums=2, out_shardings=outputs
+        )
         with self._placement.exact():
-            return self._placement.lower(program, params, self.frozen, params, self.batch(bucket))
+            return self._placement.lower(
+                program, params, self.frozen, params, self.batch(bucket), keep
+            )
+
+    def fitted(self, bucket: Bucket) -> Fitted:
+        """`accumulate`, made to keep less if the compiler finds that it does not fit."""
+        return self.remat.fitted(bucket.length, functools.partial(self.accumulate, bucket))
 
     def update(self) -> Lowered:
         """(state, gradient sum, denominator, rate) -> (state, the gradient's norm)"""
@@ -142,20 +160,20 @@ class TrainPrograms:
     def _model(self, params: Params) -> Decoder:
         return bind(self._decoder, params)
 
-    def _logprobs(self, model: Decoder, batch: Batch) -> tuple[Array, Array]:
+    def _logprobs(self, model: Decoder, batch: Batch, keep: Kept) -> tuple[Array, Array]:
         temperature = self._config.rollout.temperature
-        return target_logprobs(model, batch, temperature, self._placement, self._remat)
+        return target_logprobs(model, batch, temperature, self._placement, keep)
 
     def _with_gradient(
-        self, params: Params, frozen: Params, total: Params, batch: Batch
+        self, params: Params, frozen: Params, total: Params, batch: Batch, keep: Kept
     ) -> tuple[Params, dict[str, Array]]:
         algorithm, reference = self.algorithm, None
         if algorithm.needs_reference:
-            reference, _ = self._logprobs(bind(self._start, frozen), batch)
+            reference, _ = self._logprobs(bind(self._start, frozen), batch, keep)
         environments = [environment.name for environment in self._config.environments]
 
         def loss(params: Params) -> tuple[Array, dict[str, Array]]:
-            logprobs, entropy = self._logprobs(self._model(frozen | params), batch)
+            logprobs, entropy = self._logprobs(self._model(frozen | params), batch, keep)
             own = {name.removeprefix(_OWN): params[name] for name in self.own_parameters}
             inputs = loss_inputs(batch, logprobs, entropy, reference, own)
             return summed_loss(algorithm, inputs, environments)

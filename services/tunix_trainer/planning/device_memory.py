@@ -1,6 +1,5 @@
 """Adds up what a device must hold. The TPU compiler, if it is there, gives the working memory."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.mesh import MeshShape, largest_tensor_axis
-from tunix_common.models.placement import Placement
+from tunix_common.models.placement import Placement, device_bytes
 from tunix_common.models.slices import Slice
 from tunix_trainer.learning.programs import TrainPrograms
+from tunix_trainer.learning.remat import Fitted
 
 _GIB = 2**30
 
@@ -87,7 +87,7 @@ def _working_by_bucket(programs: TrainPrograms, snapshot_gib: float) -> dict[int
     at_least = max(_working_gib(programs.update(), (state, state.params)), snapshot_gib)
     arguments = (state.params, programs.frozen, state.params)
     return {
-        bucket.length: max(_working_gib(programs.accumulate(bucket), arguments), at_least)
+        bucket.length: max(_working_gib(programs.fitted(bucket), arguments), at_least)
         for bucket in programs.buckets
     }
 
@@ -118,12 +118,10 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
 
 
 def _gib(shapes: Any) -> float:
-    """The GiB that these sharded arrays take on one device."""
-    leaves = jax.tree.leaves(shapes)
-    return sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in leaves) / _GIB
+    return device_bytes(shapes) / _GIB
 
 
-def _working_gib(program: Lowered, arguments: Any) -> float:
+def _working_gib(program: Lowered | Fitted, arguments: Any) -> float:
     """The GiB per device that a program needs beyond its arguments."""
     try:
         memory: Any = program.compile().memory_analysis()

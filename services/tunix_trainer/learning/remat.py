@@ -1,0 +1,114 @@
+"""Chooses which activations a micro-batch keeps for its backward pass, from the memory that is free.
+
+The choice depends only on shapes and on the kind of chip, so every host, and `tunixctl plan`, makes
+the same one. It rests on an estimate, which the compiler then checks.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.stages import Compiled, Lowered
+
+from tunix_common.models.config import ModelConfig
+from tunix_common.models.decoder import Activation
+from tunix_common.models.placement import TENSOR, Placement
+from tunix_trainer.learning.head import TPU_CHUNK
+
+Kept = tuple[Activation, ...]
+
+# The rest is left to fragmentation and to the programs themselves.
+_USABLE_SHARE = 0.95
+# A layer's backward pass is taken to hold this many times all of its activations: themselves,
+# their gradients, and some of both in float32.
+_LAYER_COPIES = 4
+_log = logging.getLogger(__name__)
+
+
+class Fitted:
+    """A lowered program that keeps fewer activations if it turns out to need too much memory."""
+
+    def __init__(self, lower: Callable[[Kept], Lowered], kept: Kept, free: float | None) -> None:
+        """`free` is the bytes that it may use. With None, it is compiled as it is."""
+        self._lower, self._free = lower, free
+        self.kept, self._lowered = kept, lower(kept)
+
+    def compile(self) -> Compiled:
+        while self._free is not None and self.kept:
+            if compiled := self._compile_within(self._free):
+                return compiled
+            _log.info("compiling again, as there is no room to keep `%s`", self.kept[-1])
+            self.kept = self.kept[:-1]
+            self._lowered = self._lower(self.kept)
+        return self._lowered.compile()
+
+    def _compile_within(self, free: float) -> Compiled | None:
+        try:
+            compiled = self._lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                return None
+            raise
+        # The compiler does not know of the optimizer's state, which this program does not take.
+        memory: Any = compiled.memory_analysis()
+        return None if memory and memory.temp_size_in_bytes > free else compiled
+
+
+class RematPolicy:
+    """Decides for each length of row, as `train.remat` asks.
+
+    True keeps only each layer's input, and false keeps every `Activation`. None does the latter on
+    a CPU, and on a TPU keeps those that fit.
+    """
+
+    def __init__(
+        self, remat: bool | None, model: ModelConfig, placement: Placement, held: int, gradient: int
+    ) -> None:
+        """`held` is a device's bytes between steps, and `gradient` its bytes of one gradient."""
+        self._remat = remat if remat is not None or placement.on_tpu else False
+        self._model, self._placement, self._gradient = model, placement, gradient
+        chip = placement.chip
+        self._free = chip.device_gib * 2**30 * _USABLE_SHARE - held if chip else 0
+
+    def choose(self, length: int) -> Kept:
+        if self._remat is not None:
+            return () if self._remat else tuple(Activation)
+        room, chosen = self._free - self._working_bytes(length), []
+        for activation, width in self._widths().items():
+            if (size := self._model.layers * self._row_bytes(length, width)) <= room:
+                chosen.append(activation)
+                room -= size
+        return tuple(chosen)
+
+    def fitted(self, length: int, lower: Callable[[Kept], Lowered]) -> Fitted:
+        return Fitted(lower, self.choose(length), self._free if self._remat is None else None)
+
+    def _widths(self) -> dict[Activation, int]:
+        """The numbers that each takes for a token of a layer. The first saves the most time."""
+        model = self._model
+        queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+        return {
+            Activation.ATTENTION: queries,
+            # A norm after the MLP needs its output too. Otherwise the backward pass never reads it.
+            Activation.BLOCK_OUTPUT: model.width * (2 if model.output_norms else 1),
+            Activation.QKV: queries + 2 * keys,
+            Activation.GATE: model.mlp_width,
+            Activation.UP: model.mlp_width,
+        }
+
+    def _row_bytes(self, length: int, width: int) -> float:
+        """What an array of one row takes on each of the row's devices."""
+        return length * width * self._placement.dtype.itemsize / self._placement.mesh.shape[TENSOR]
+
+    def _working_bytes(self, length: int) -> float:
+        """What a micro-batch needs on a device if it keeps only each layer's input."""
+        model, placement = self._model, self._placement
+        vocabulary = model.vocabulary / placement.mesh.shape[TENSOR]
+        # The head's backward pass is over before the layers' begins. It holds the gathered head,
+        # that head's gradient, and a chunk's logits with their gradient.
+        head = vocabulary * model.width * (placement.dtype.itemsize + 4)
+        head += vocabulary * min(length, TPU_CHUNK) * 2 * 4
+        layer = _LAYER_COPIES * self._row_bytes(length, sum(self._widths().values()))
+        inputs = model.layers * self._row_bytes(length, model.width)
+        return inputs + max(head, layer + self._gradient)
