@@ -19,11 +19,12 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 360
+          # faults.stuck_timeout, and a margin: a stuck service logs its stacks and exits before this.
           livenessProbe:
             grpc: {port: 7400, service: liveness}
             periodSeconds: 20
             timeoutSeconds: 15
-            failureThreshold: 6
+            failureThreshold: 9
           readinessProbe:
             grpc: {port: 7400}
             periodSeconds: 3

@@ -33,6 +33,7 @@ from tunix_common.protos.broker_pb2 import (
 )
 from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
+from tunix_common.runtime import watchdog
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Cause
 from tunix_trainer.checkpoints import Checkpoints
@@ -42,6 +43,9 @@ from tunix_trainer.weights.publisher import Offer, Publisher
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.1
+# Multiples of `faults.stuck_timeout`. They are wide: a computation may have to compile first, and the
+# checkpoint of a large model is hundreds of gigabytes.
+_PATIENCE = {"a computation": 15, "a checkpoint": 120}
 _log = logging.getLogger(__name__)
 
 
@@ -129,7 +133,7 @@ class TrainingLoop:
         try:
             async with self._turn:
                 await self._finish_micro_batches()
-                await asyncio.to_thread(learner.drop_partial_step)
+                await self._in_thread("a computation", learner.drop_partial_step)
             keys = self._config.model_dump(mode="json", by_alias=True)
             hello = TrainerHello(
                 version=learner.version,
@@ -162,7 +166,9 @@ class TrainingLoop:
         elif self._stopping.is_set():
             return
         elif response.HasField("micro_batch"):
-            launched = await asyncio.to_thread(self._learner.accumulate, response.micro_batch)
+            launched = await self._in_thread(
+                "a computation", self._learner.accumulate, response.micro_batch
+            )
             self._computing = self._tasks.create_task(self._consume(launched, self._computing))
         elif response.HasField("close"):
             await self._apply(response.close)
@@ -174,7 +180,7 @@ class TrainingLoop:
         if previous:
             await previous
         step = self._learner.version + 1
-        await asyncio.to_thread(self._timer.wait_for, "micro_batch", step, *launched)
+        await self._in_thread("a computation", self._timer.wait_for, "micro_batch", step, *launched)
         await self._send(TrainRequest(consumed=Consumed()))
 
     async def _finish_micro_batches(self) -> None:
@@ -255,12 +261,14 @@ class TrainingLoop:
                     await asyncio.shield(self._save)
             self._saving, self._last_save = step, time.monotonic()
             with self._timer.waiting(Cause.CHECKPOINT, "copying it off the devices"):
-                await asyncio.to_thread(self._checkpoints.begin_save, step, self._learner.state)
+                await self._in_thread(
+                    "a checkpoint", self._checkpoints.begin_save, step, self._learner.state
+                )
             self._save = self._tasks.create_task(self._finish_save(step))
 
     async def _finish_save(self, step: int) -> None:
         with recorder.span("checkpoint_write", f"step {step}"):
-            await asyncio.to_thread(self._checkpoints.wait)
+            await self._in_thread("a checkpoint", self._checkpoints.wait)
         _log.info("saved the checkpoint of step %d", step)
         self._saved = Checkpoint(step=step, trainer=self._checkpoints.trainer)
         await self._send(TrainRequest(saved=self._saved))
@@ -275,4 +283,11 @@ class TrainingLoop:
         step = self._learner.version
         if name == "optimizer_step":
             step += 1
-        return await asyncio.to_thread(self._timer.run, name, step, function, *arguments)
+        return await self._in_thread(
+            "a computation", self._timer.run, name, step, function, *arguments
+        )
+
+    async def _in_thread(self, kind: str, function: Callable[..., T], *arguments: Any) -> T:
+        """A hung device or collective never returns, and only a new process gets past it."""
+        with watchdog.deadline(_PATIENCE[kind] * self._config.faults.stuck_timeout, kind):
+            return await asyncio.to_thread(function, *arguments)

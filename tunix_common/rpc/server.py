@@ -51,6 +51,8 @@ class Server:
         self._drain_timeout = config.faults.drain_timeout
         self.draining = asyncio.Event()
         """Set on SIGTERM: take no new work, finish what is held, and return."""
+        self.was_ready = asyncio.Event()
+        """Set once the service has first been ready."""
         self._health = health.aio.HealthServicer()
         self._names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
         self._server = grpc.aio.server(
@@ -77,6 +79,8 @@ class Server:
         self._names += [service.full_name for service in file.services_by_name.values()]
 
     async def set_ready(self, ready: bool) -> None:
+        if ready:
+            self.was_ready.set()
         await self._health.set("", _Status.SERVING if ready else _Status.NOT_SERVING)
 
     @contextlib.asynccontextmanager

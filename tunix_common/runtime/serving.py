@@ -8,9 +8,9 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.config.network import EVERY_INTERFACE
@@ -26,6 +26,7 @@ from tunix_common.errors import (
 )
 from tunix_common.protos import telemetry_pb2, telemetry_pb2_grpc
 from tunix_common.rpc.server import Server
+from tunix_common.runtime import watchdog
 from tunix_common.telemetry import duty_cycle, prometheus, recorder
 from tunix_common.telemetry.logs import configure_logs
 from tunix_common.telemetry.names import Gauge
@@ -34,7 +35,7 @@ from tunix_common.terminal import print_error
 
 _ROLLOUT_ADDRESS = "127.0.0.1:7403"
 
-Serve = Callable[[RunConfig, Server], Awaitable[None]]
+Serve = Callable[[RunConfig, Server], Coroutine[Any, Any, None]]
 """Runs a service on this server, and returns when the service is done."""
 
 
@@ -56,6 +57,7 @@ def run_service(
     """
     if tied:
         _tie_to_parent()
+    watchdog.log_fatal_stacks()
     config = load_run_file(run_file, overrides)
     configure_logs(service, config.telemetry.log_format, launched=tied)
     if service == "environment":
@@ -63,12 +65,16 @@ def run_service(
     address = listen or _own_address(config, service, name)
     serve = load(name)
 
+    async def watch(server: Server) -> None:
+        await server.was_ready.wait()  # Loading and compiling take as long as they take.
+        await watchdog.watch_event_loop(watchdog.silence_limit(config, service))
+
     async def main() -> NoReturn:
         server = Server(config, address, probes)
         server.drain_on_sigterm()
         try:
             async with observed(config, service, server, name):
-                await serve(config, server)
+                await server.run(serve(config, server), watch(server))
         except Exception as error:
             _exit(_report(error))
         _exit(0)

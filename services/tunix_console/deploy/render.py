@@ -16,6 +16,7 @@ from tunix_console.deploy.sandboxes import with_sandboxes
 
 _DRAIN_MARGIN_SECONDS = 5
 _PROBE_PORT = 7401
+_PROBE_MARGIN = 3
 # Autoscaling adds a replica when the others hold this share of what they can.
 _TARGET_LOAD = 0.7
 
@@ -89,6 +90,11 @@ def _fit_pods(owner: Object, config: RunConfig, pods: Pods, image: str) -> None:
     main["image"] = pods.image or f"{config.deploy.images.rstrip('/')}/{image}:{config.deploy.tag}"
     main["resources"]["requests"] |= pods.model_dump(include={"cpu", "memory"}, exclude_none=True)
     _mount_secrets(pod, [*config.deploy.secrets, *pods.secrets])
+    # The probe is the slower, so that a stuck service has logged its stacks before it is killed.
+    liveness = main["livenessProbe"]
+    liveness["failureThreshold"] = (
+        math.ceil(config.faults.stuck_timeout / liveness["periodSeconds"]) + _PROBE_MARGIN
+    )
     if config.network.tls:
         # Kubernetes' gRPC probes cannot speak TLS.
         main["args"] += ["--probes", f"0.0.0.0:{_PROBE_PORT}"]

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from tunix_common.config import RunConfig
+from tunix_common.runtime.watchdog import log_stacks
 from tunix_sampler.engines.base import Chunk, Engine, EngineDead, Request, Tensors
 
 # The least time without progress that counts as a hang. An engine may compile in mid-run.
@@ -47,6 +48,7 @@ class WatchedEngine:
                 await asyncio.sleep(self._seconds / _CHECKS)
                 has_work = self._requests or self._updating
                 self._silent_checks = self._silent_checks + 1 if has_work else 0
+            log_stacks()
             raise EngineDead(f"it has had work and made no progress for {self._seconds:g} s")
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
