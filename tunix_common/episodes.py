@@ -9,3 +9,7 @@ NOT_SAMPLED = -1
 
 def status_name(status: int) -> str:
     return Episode.Status.Name(status).removeprefix("STATUS_").lower()
+
+
+SUSPECT_LOSSES = 3
+"""Losing a service this often is more than chance, such as preemptions, is likely to bring about."""

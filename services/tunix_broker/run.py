@@ -126,17 +126,17 @@ class Run:
 
     def _check_for_end(self) -> None:
         """A run is over once its last step is published, evaluated and saved."""
-        published = self.admission.published
-        if reason := self.dispatcher.explain_failures():
+        published, ungraded = self.admission.published, self.dispatcher.evaluations.ungraded
+        if reason := self.dispatcher.stop_if_failing() or ungraded.get(0):
             self._end(WatchResponse.STATE_FAILED, reason)
         elif self._is_trained:
             self.dispatcher.evaluations.begin(published)
             if self.dispatcher.evaluations.open:
                 return
-            if published == 0 and (reason := self.dispatcher.explain_failures(at_least=1)):
+            if published == 0 and (reason := self.dispatcher.stop_if_failing(at_least=1)):
                 self._end(WatchResponse.STATE_FAILED, reason)
             elif published == self.store.saved_step():
-                if reason := self.dispatcher.filtered.explain(published):
+                if reason := self.dispatcher.filtered.explain(published) or ungraded.get(published):
                     self._end(WatchResponse.STATE_FAILED, reason)
                 else:
                     self._end(WatchResponse.STATE_FINISHED, self._explain_shortfall())
@@ -176,7 +176,7 @@ class Run:
         elif request.HasField("served"):
             self.admission.served = request.served
         else:
-            link.unanswered = max(link.unanswered - 1, 0)
+            link.unanswered, link.silent_seconds = max(link.unanswered - 1, 0), 0
             if request.HasField("applied") and request.applied.step < link.feed.step:
                 self._publish(request.applied)
 
@@ -211,6 +211,8 @@ class Run:
         leases.expire(seconds)
         if self._is_running:
             self.outages.pass_time(seconds, leases, has_trainer=self.trainer is not None)
+        if self.trainer and self.trainer.unanswered:
+            self.trainer.silent_seconds += seconds
         if self._auto:
             trainer_waits = self.trainer is not None and not self.trainer.unanswered
             # While the first evaluation holds step 1 open, no depth would help.
@@ -230,4 +232,6 @@ class Run:
             evaluating=evaluating,
             outages=self.outages.seconds,
             skipped=sorted(self.outages.skipped),
+            suspects=len(self.dispatcher.suspects),
+            lost_trials=self.dispatcher.suspects.lost_trials,
         )

@@ -150,7 +150,13 @@ class Instance:
         # The client counts the steps itself, but cannot know that `max_steps` has since been lowered.
         outcome.truncated |= out_of_steps and self._steps_left != 0
         outcome.timings.extend(
-            Timing(kind=_KINDS[t.kind], name=t.name, start=t.start - start, seconds=t.end - t.start)
+            Timing(
+                kind=_KINDS[t.kind],
+                name=t.name,
+                start=t.start - start,
+                seconds=t.end - t.start,
+                error=t.error,
+            )
             for t in self._scope.timings
         )
         return outcome

@@ -1,10 +1,12 @@
 """Plays one episode, from the task to the reward.
 
 `AgentLoop` holds the turns. `run_episode` connects one to an environment and a sampler, and tries
-again after a failure. Whatever goes wrong ends this episode alone, as an `error` or a `timeout`.
+again after a failure. Whatever goes wrong ends this episode alone, as an `error` or a `timeout`. A lost
+environment host is not the episode's failure, and uses up none of its retries.
 """
 
 import contextlib
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,10 +16,11 @@ from typing import Any, Protocol
 import grpc
 import numpy as np
 
+from tunix_common.agents import ModelAgent, ToolAgent
 from tunix_common.agents.messages import Message
 from tunix_common.agents.records import ReplyInfo
 from tunix_common.config import EnvironmentConfig, RunConfig
-from tunix_common.episodes import GRADED
+from tunix_common.episodes import GRADED, SUSPECT_LOSSES
 from tunix_common.protos.broker_pb2 import Lease
 from tunix_common.protos.environment_pb2 import Finish, Outcome, Reset, Result, Step
 from tunix_common.protos.episode_pb2 import Episode
@@ -25,8 +28,10 @@ from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 from tunix_common.rpc.pool import Pool
 from tunix_common.telemetry.timeline import Timeline
 from tunix_common.user_code.conversion import to_json
+from tunix_common.user_code.loading import load_arguments, load_object
 from tunix_rollout.agent_adapter import AgentAdapter
-from tunix_rollout.clients.environment import EnvironmentClient
+from tunix_rollout.agent_thread import AgentHung, AgentThread, CallAgent, call_directly
+from tunix_rollout.clients.environment import EnvironmentClient, HostLost, OutOfTime
 from tunix_rollout.clients.sampler import SamplerClient, Samplers
 from tunix_rollout.tokens.chat import Chat
 from tunix_rollout.tokens.reply_tree import GrowingSegment, NoRoom, ReplyTree
@@ -63,9 +68,11 @@ class AgentLoop:
         tree: ReplyTree,
         first: Outcome,
         max_turns: int,
+        call: CallAgent = call_directly,
     ) -> None:
         """`first` is the environment's answer to Reset, which may lower `max_turns`."""
         self._agent = agent
+        self._call = call
         self._environment = environment
         self._tree = tree
         self._max_turns = min(max_turns, first.max_steps) if first.max_steps > 0 else max_turns
@@ -80,15 +87,17 @@ class AgentLoop:
 
         Raises NoRoom, before any of it, if the conversation has outgrown its token limit.
         """
+        agent = self._agent
         reply = await self._tree.sample(
-            self._agent.messages(), self._agent.tools, self._agent.prefill
+            await self._call(agent.messages), agent.tools, agent.prefill
         )
-        step = self._agent.act(reply.text, ReplyInfo(reply.end - reply.start, reply.cut_off))
+        info = ReplyInfo(reply.end - reply.start, reply.cut_off)
+        step = await self._call(lambda: agent.act(reply.text, info))
         outcome = await self._environment.step(step)
         self.turns += 1
         self._add_reward(outcome)
         self.ending = self._ending_after(outcome)
-        self._agent.observe(outcome, done=self.ending is not None)
+        await self._call(lambda: agent.observe(outcome, done=self.ending is not None))
         return outcome
 
     async def finish(self) -> Result:
@@ -129,14 +138,32 @@ class EpisodeSetup:
     hosts: Pool
     samplers: Samplers
 
+    @functools.cached_property
+    def agent_is_built_in(self) -> bool:
+        """Such an agent never blocks, and is spared the cost of a thread."""
+        agent = self.environment.agent
+        return load_object(agent.cls) in (ModelAgent, ToolAgent) and not load_arguments(agent.args)
+
 
 async def run_episode(setup: EpisodeSetup, lease: Lease, index: int, timeline: Timeline) -> Episode:
-    """Plays the episode, again after a failure while it has retries left that could help."""
-    for attempts in range(1, setup.config.rollout.retries + 2):
+    """Plays the episode, again after a failure while it has retries left that could help.
+
+    Raises HostLost once it has lost so many hosts that the broker should look for the cause.
+    """
+    attempts, lost_hosts = 1, 0
+    while True:
         attempt = _Attempt(setup, lease, index, attempts, timeline)
-        episode = await attempt.run()
-        if episode.status in GRADED or attempt.is_hopeless:
+        try:
+            episode = await attempt.run()
+        except HostLost:
+            lost_hosts += 1
+            if lease.suspect or lost_hosts == SUSPECT_LOSSES:
+                raise
+            continue
+        has_retries = attempts <= setup.config.rollout.retries
+        if episode.status in GRADED or attempt.is_hopeless or not has_retries:
             break
+        attempts += 1
     episode.spans.extend(timeline.spans)
     return _within_limits(episode)
 
@@ -164,16 +191,22 @@ class _Attempt:
             temperature=config.rollout.temperature if temperature is None else temperature,
             seeds=np.random.default_rng([config.seed, lease.seed, index, attempts]),
         )
+        self._thread = None if setup.agent_is_built_in else AgentThread(limits.episode_timeout)
+        self._call: CallAgent = self._thread.call if self._thread else call_directly
         self.is_hopeless = False
         """Whether another attempt, which has the same task and seed, would fail as this one did."""
 
     async def run(self) -> Episode:
-        episode = self._episode
+        episode, limit = self._episode, f"episode_timeout ({self._limits.episode_timeout:g} s)"
         try:
             await self._play()
-        except TimeoutError:
+        except HostLost:
+            raise
+        except OutOfTime:
+            episode.status, episode.error = Episode.STATUS_TIMEOUT, f"not over after {limit}"
+        except AgentHung as function:
             episode.status = Episode.STATUS_TIMEOUT
-            episode.error = f"not over after episode_timeout ({self._limits.episode_timeout:g} s)"
+            episode.error = f"the agent was still in {function} after {limit}"
         except Exception as error:
             episode.status, episode.error = Episode.STATUS_ERROR, _describe(error)
             self.is_hopeless = isinstance(error, PromptTooLong)
@@ -185,6 +218,8 @@ class _Attempt:
                 exc_info=not isinstance(error, grpc.aio.AioRpcError),
             )
         finally:
+            if self._thread:
+                self._thread.close()
             await self._sampler.close()
             await self._environment.close()
         return episode
@@ -200,13 +235,15 @@ class _Attempt:
                 seed=lease.seed,
             )
         )
-        agent = AgentAdapter(
-            setup.environment,
-            setup.make_agent,
-            lease.task_json,
-            first,
-            setup.chat.takes_tools,
-            setup.chat.call_format,
+        agent = await self._call(
+            lambda: AgentAdapter(
+                setup.environment,
+                setup.make_agent,
+                lease.task_json,
+                first,
+                setup.chat.takes_tools,
+                setup.chat.call_format,
+            )
         )
         tree = ReplyTree(
             setup.chat,
@@ -214,14 +251,15 @@ class _Attempt:
             max_tokens=limits.max_episode_tokens,
             max_reply_tokens=limits.max_turn_tokens,
         )
-        loop = AgentLoop(agent, self._environment, tree, first, limits.max_turns)
+        loop = AgentLoop(agent, self._environment, tree, first, limits.max_turns, self._call)
         try:
             await self._take_turns(loop)
             await self._sampler.close()  # Grading may take long, and needs no sampler.
             await loop.finish()
-        finally:
-            episode.turns = loop.turns
-            _record(episode, agent, tree)
+        except Exception:
+            await self._record(loop, agent, tree)
+            raise
+        await self._record(loop, agent, tree)
         assert loop.ending is not None
         episode.status, episode.reward = _STATUS[loop.ending], loop.reward
         episode.reward_parts.update(loop.reward_parts)
@@ -241,18 +279,24 @@ class _Attempt:
         """Generating counts toward `episode_timeout`, as the environment's work does."""
         self._environment.seconds_left -= await self._sampler.generate(segment, max_tokens)
         if self._environment.seconds_left <= 0:
-            raise TimeoutError
+            raise OutOfTime
 
-
-def _record(episode: Episode, agent: AgentAdapter, tree: ReplyTree) -> None:
-    """Writes down what was played, whether or not it was played to the end."""
-    tree.write_replies(episode)
-    episode.counts.update(agent.counts)
-    # The messages are the agent's own objects. If it has spoilt them, the episode goes without.
-    with contextlib.suppress(Exception):
-        messages = agent.messages()
-        episode.messages_json = to_json([_shortened(message) for message in messages])
-        tree.write_rewritten_prompts(episode, messages)
+    async def _record(self, loop: AgentLoop, agent: AgentAdapter, tree: ReplyTree) -> None:
+        """Writes down what was played, whether or not it was played to the end."""
+        episode = self._episode
+        episode.turns = loop.turns
+        tree.write_replies(episode)
+        episode.counts.update(agent.counts)
+        episode.tool_errors.update(self._environment.tool_errors)
+        for reply in tree.replies:
+            if reply.cut_off:
+                is_full = reply.end - reply.start >= self._limits.max_turn_tokens
+                episode.cut_off_by["max_turn_tokens" if is_full else "max_episode_tokens"] += 1
+        # The messages are the agent's own objects. If it has spoilt them, the episode goes without.
+        with contextlib.suppress(Exception):
+            messages = await self._call(agent.messages)
+            episode.messages_json = to_json([_shortened(message) for message in messages])
+            tree.write_rewritten_prompts(episode, messages)
 
 
 def _shortened(message: Message) -> Message:

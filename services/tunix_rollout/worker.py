@@ -29,10 +29,12 @@ from tunix_common.rpc.channels import reconnecting
 from tunix_common.rpc.streams import Stream
 from tunix_common.telemetry import recorder
 from tunix_rollout.agent_loop import EpisodeSetup, run_episode
+from tunix_rollout.clients.environment import HostLost
 from tunix_rollout.clients.sampler import Samplers
 
 _STATUS_SECONDS = 0.5
 _LEAVING_SECONDS = 2
+_LOOKING_SECONDS = 1
 _UNFIT = grpc.StatusCode.FAILED_PRECONDITION
 _log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class _Held:
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     """By index, the episodes that have no receipt yet."""
     finished: dict[int, Submit] = field(default_factory=dict)
+    lost_host: bool = False
+    """Whether it has been given back for that reason. The broker answers by revoking it."""
 
 
 class RolloutWorker:
@@ -81,6 +85,7 @@ class RolloutWorker:
                     await asyncio.sleep(0.05)
 
     async def run(self, broker: broker_pb2_grpc.BrokerServiceStub) -> None:
+        await self._look_for_services()
         async with asyncio.TaskGroup() as episodes:
             try:
                 await reconnecting(
@@ -92,6 +97,14 @@ class RolloutWorker:
                     raise InputError(cause.details()) from None
                 raise
 
+    async def _look_for_services(self) -> None:
+        """The broker suspects no group of killing a worker that last said it was waiting for these."""
+        pools = [self._samplers.pool, *(setup.hosts for setup in self._setups.values())]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LOOKING_SECONDS):
+                while not all(pool.ready for pool in pools):
+                    await asyncio.sleep(0.02)
+
     async def _converse(
         self, stream: Stream[CollectRequest, CollectResponse], episodes: asyncio.TaskGroup
     ) -> None:
@@ -101,9 +114,11 @@ class RolloutWorker:
         hello.status.sampling.update(self._config.sampling_settings())
         hello.status.environments.extend(self._setups)
         self._outbox.put_nowait(hello)
-        for held in self._held.values():
+        for group, held in self._held.items():
             for submit in held.finished.values():
                 self._outbox.put_nowait(CollectRequest(submit=submit))
+            if held.lost_host:
+                self._give_back(Hold(group=group, number=held.number))
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_all(stream))
@@ -149,11 +164,21 @@ class RolloutWorker:
             held.tasks[index] = episodes.create_task(self._play(lease, index, held))
 
     async def _play(self, lease: Lease, index: int, held: _Held) -> None:
-        with recorder.episode(lease.hold.group, index) as timeline:
-            episode = await run_episode(self._setups[lease.environment], lease, index, timeline)
+        try:
+            with recorder.episode(lease.hold.group, index) as timeline:
+                episode = await run_episode(self._setups[lease.environment], lease, index, timeline)
+        except HostLost as error:
+            if not held.lost_host:
+                _log.warning("group %d is given back: its host %s", lease.hold.group, error)
+                held.lost_host = True
+                self._give_back(lease.hold)
+            return
         recorder.to_broker_clock(episode.spans)
         held.finished[index] = Submit(lease=held.number, episode=episode)
         self._outbox.put_nowait(CollectRequest(submit=held.finished[index]))
+
+    def _give_back(self, hold: Hold) -> None:
+        self._outbox.put_nowait(CollectRequest(lost_host=hold))
 
     def _forget(self, receipt: Receipt) -> None:
         if receipt.refusal:

@@ -10,6 +10,8 @@ def advice(cause, detail="", busy=0.2, sampler_busy=0.3, hot=None, without=None,
     wait = {"cause": cause, "detail": detail, "environment": changes.get("environment", "web")}
     recent = {
         "seconds": 10,
+        "first_step": 2,
+        "last_step": 2,
         "trainer_busy": busy,
         "sampler_busy": sampler_busy,
         "idle": dict.fromkeys(CAUSES, 0.1) | {cause: 7},
@@ -21,6 +23,7 @@ def advice(cause, detail="", busy=0.2, sampler_busy=0.3, hot=None, without=None,
         if service != without
     ]
     situation = {"state": "running", "replicas": replicas, "workers_full": changes.get("full", 0)}
+    situation |= changes.get("now", {})
     pipeline = {"depth": changes.get("depth", "auto"), "max_staleness": 4}
     return advise(recent, situation, ["web"], pipeline)
 
@@ -42,6 +45,11 @@ def advice(cause, detail="", busy=0.2, sampler_busy=0.3, hot=None, without=None,
         (advice("generation"), "admission is the limit"),
         (advice("weights"), "waits 70% of its time for the weights"),
         (advice("generation", busy=0.9), "The trainer is the limit"),
+        (advice("other", busy=0.9, now={"trainer_silent_seconds": 60}), "it is stuck"),
+        (advice("other", busy=0.9, now={"trainer_silent_seconds": 18}), "trainer is the limit"),
+        (advice("environment", "reset", environment="far"), "a thread for each open episode"),
+        (advice("environment", "reset"), "admission is the limit"),
+        (advice("environment", now={"suspects": 4}), "4 groups are being played apart"),
         (advice("generation", without="sampler"), "No sampler replica is reporting"),
     ],
     ids=lambda value: value[-30:],

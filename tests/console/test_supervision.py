@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import signal
 import subprocess
 import sys
 import textwrap
@@ -95,3 +96,21 @@ async def test_draining_ends_at_its_time_limit_whatever_is_held(tmp_path):
         draining = asyncio.create_task(server.drained(is_idle=lambda: False))
         server.draining.set()
         assert await asyncio.wait([draining], timeout=120) == ({draining}, set())
+
+
+def test_a_frozen_service_has_its_stack_logged_and_is_ended(tiny_model, tmp_path, monkeypatch):
+    faults = {"max_restarts": 0, "stuck_timeout": 2}
+    run_file = write_run_file(tmp_path, tiny_model, faults=faults)
+    config = load_run_file(run_file)
+    (broker,) = (p for p in launcher.plan_processes(config, run_file, []) if p.service == "broker")
+    monkeypatch.setattr(launcher, "plan_processes", lambda *_: [broker])
+    monkeypatch.setattr(launcher.signal, "signal", lambda *_: None)
+    progress = Progress(config, Console(file=io.StringIO()))
+
+    def freeze_soon(_):
+        asyncio.get_running_loop().call_later(0.5, broker.child.send_signal, signal.SIGSTOP)
+
+    monkeypatch.setattr(progress, "ready", freeze_soon)
+    with pytest.raises(launcher.RunFailed, match="The broker was stuck"):
+        launcher.launch(config, run_file, [], progress)
+    assert "in run_service" in broker.log.read_text()

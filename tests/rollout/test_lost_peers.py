@@ -21,11 +21,13 @@ from tunix_common.rpc.server import Server
 from tunix_common.telemetry.timeline import Timeline
 from tunix_rollout.agent_adapter import load_agent
 from tunix_rollout.agent_loop import EpisodeSetup, run_episode
+from tunix_rollout.clients.environment import HostLost
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.tokens.chat import Chat
 
 A, C, END = 7, 9, 5
 LOST = None
+BROKEN = "Stream removed (Socket closed)"
 
 
 class OneTurn(EnvironmentServiceServicer):
@@ -44,6 +46,8 @@ class OneTurn(EnvironmentServiceServicer):
                 yield PlayResponse(result=Result())
             elif (fate := next(self._fates, None)) == "hang":
                 await asyncio.Event().wait()
+            elif fate == BROKEN:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, BROKEN)
             elif fate:
                 await context.abort(fate, "it broke")
             else:
@@ -75,7 +79,7 @@ def _says(tokens, **fields):
 
 @pytest.fixture
 def run(tiny_model, tmp_path):
-    async def run(environment, sampler, *, late=0, **rollout):
+    async def run(environment, sampler, *, late=0, suspect=False, **rollout):
         """With `late`, each of the two servers is absent for so many seconds when it is needed."""
         config = bare_config(tmp_path)
         config = config.model_copy(update={"rollout": config.rollout.model_copy(update=rollout)})
@@ -90,7 +94,7 @@ def run(tiny_model, tmp_path):
         server.add(sampler, register, sampler_pb2.DESCRIPTOR)
         async with contextlib.AsyncExitStack() as servers, asyncio.TaskGroup() as tasks:
             pools = [tasks.create_task(pool.run()) for pool in (hosts, samplers)]
-            lease = Lease(hold=Hold(group=0), task_json="{}")
+            lease = Lease(hold=Hold(group=0), task_json="{}", suspect=suspect)
             episode = tasks.create_task(run_episode(stage, lease, 0, Timeline()))
             await asyncio.sleep(late)
             await servers.enter_async_context(own_server(config, environment, addresses[0]))
@@ -142,15 +146,33 @@ async def test_retries_are_bounded(run, fate, seconds, status):
     assert (episode.status, episode.attempts, episode.HasField("reward")) == (status, 2, False)
 
 
-async def test_a_task_that_kills_its_host_during_reset_is_not_tried_for_ever(run):
+@pytest.mark.parametrize(("suspect", "resets"), [(False, 3), (True, 1)])
+async def test_a_task_that_kills_its_host_during_reset_is_left_to_the_broker(run, suspect, resets):
     class Fatal(OneTurn):
         async def Play(self, requests, context):
             self.resets += 1
             await anext(aiter(requests))
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "Stream removed (Socket closed)")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, BROKEN)
 
-    episode = await run(environment := Fatal(), Scripted(), retries=0)
-    assert (episode.status, environment.resets) == (Episode.STATUS_ERROR, 3)
+    environment = Fatal()
+    with pytest.raises(ExceptionGroup) as failure:
+        await run(environment, Scripted(), suspect=suspect)
+    assert failure.group_contains(HostLost) and environment.resets == resets
+
+
+async def test_a_lost_host_uses_up_no_retry(run):
+    episode = await run(environment := OneTurn(BROKEN, BROKEN), Scripted(), retries=0)
+    assert (episode.status, episode.attempts) == (Episode.STATUS_COMPLETED, 1)
+    assert environment.resets == 3
+
+
+async def test_nor_does_a_timeout_on_a_host_that_answers_nobody(run, monkeypatch):
+    async def is_frozen(pool, replica):
+        return False
+
+    monkeypatch.setattr(Pool, "answers", is_frozen)
+    episode = await run(OneTurn("hang"), Scripted(), retries=0, episode_timeout=1)
+    assert (episode.status, episode.attempts) == (Episode.STATUS_COMPLETED, 1)
 
 
 async def test_an_outage_uses_up_neither_time_nor_retries(run):

@@ -52,6 +52,7 @@ async def test_each_reply_has_its_reward_and_its_end(tmp_path, tiny_model, cls, 
     ]
     assert episode.reward == 405
     assert episode.counts == {"tokens": 10, "cut_off": 1}
+    assert episode.cut_off_by == {"max_turn_tokens": 1}
 
 
 def by_length(task, action):

@@ -73,6 +73,9 @@ class Worker:
         self._say(submit=Submit(lease=lease.hold.number, episode=episode))
         return self.receipts[-1].refusal
 
+    def lose_host(self, lease):
+        self._say(lost_host=lease.hold)
+
     def finish(self, group, fail=False):
         lease = self.leases.pop(group)
         for index in lease.indices:

@@ -9,12 +9,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class CollectRequest(_message.Message):
-    __slots__ = ("status", "submit")
+    __slots__ = ("status", "submit", "lost_host")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    LOST_HOST_FIELD_NUMBER: _ClassVar[int]
     status: WorkerStatus
     submit: Submit
-    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ...) -> None: ...
+    lost_host: Hold
+    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., lost_host: _Optional[_Union[Hold, _Mapping]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("worker", "capacity", "holds", "sampler_load", "no_sampler", "absent_environments", "leaving", "sampling", "environments")
@@ -72,7 +74,7 @@ class CollectResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., revoke: _Optional[_Union[Hold, _Mapping]] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("hold", "indices", "environment", "task_json", "seed", "version", "evaluation")
+    __slots__ = ("hold", "indices", "environment", "task_json", "seed", "version", "evaluation", "suspect")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +82,7 @@ class Lease(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_FIELD_NUMBER: _ClassVar[int]
     hold: Hold
     indices: _containers.RepeatedScalarFieldContainer[int]
     environment: str
@@ -87,7 +90,8 @@ class Lease(_message.Message):
     seed: int
     version: int
     evaluation: bool
-    def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., indices: _Optional[_Iterable[int]] = ..., environment: _Optional[str] = ..., task_json: _Optional[str] = ..., seed: _Optional[int] = ..., version: _Optional[int] = ..., evaluation: _Optional[bool] = ...) -> None: ...
+    suspect: bool
+    def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., indices: _Optional[_Iterable[int]] = ..., environment: _Optional[str] = ..., task_json: _Optional[str] = ..., seed: _Optional[int] = ..., version: _Optional[int] = ..., evaluation: _Optional[bool] = ..., suspect: _Optional[bool] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("hold", "index", "refusal")
@@ -285,7 +289,7 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("state", "reason", "published", "open_step", "joined", "evaluated", "evaluating", "outages", "skipped")
+    __slots__ = ("state", "reason", "published", "open_step", "joined", "evaluated", "evaluating", "outages", "skipped", "suspects", "lost_trials")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WatchResponse.State]
@@ -312,6 +316,8 @@ class WatchResponse(_message.Message):
     EVALUATING_FIELD_NUMBER: _ClassVar[int]
     OUTAGES_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    LOST_TRIALS_FIELD_NUMBER: _ClassVar[int]
     state: WatchResponse.State
     reason: str
     published: int
@@ -321,4 +327,6 @@ class WatchResponse(_message.Message):
     evaluating: int
     outages: _containers.ScalarMap[str, float]
     skipped: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, state: _Optional[_Union[WatchResponse.State, str]] = ..., reason: _Optional[str] = ..., published: _Optional[int] = ..., open_step: _Optional[int] = ..., joined: _Optional[int] = ..., evaluated: _Optional[int] = ..., evaluating: _Optional[int] = ..., outages: _Optional[_Mapping[str, float]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
+    suspects: int
+    lost_trials: int
+    def __init__(self, state: _Optional[_Union[WatchResponse.State, str]] = ..., reason: _Optional[str] = ..., published: _Optional[int] = ..., open_step: _Optional[int] = ..., joined: _Optional[int] = ..., evaluated: _Optional[int] = ..., evaluating: _Optional[int] = ..., outages: _Optional[_Mapping[str, float]] = ..., skipped: _Optional[_Iterable[str]] = ..., suspects: _Optional[int] = ..., lost_trials: _Optional[int] = ...) -> None: ...

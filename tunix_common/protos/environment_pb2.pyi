@@ -144,7 +144,7 @@ class Busy(_message.Message):
     def __init__(self) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("kind", "name", "start", "seconds")
+    __slots__ = ("kind", "name", "start", "seconds", "error")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Timing.Kind]
@@ -157,8 +157,10 @@ class Timing(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     kind: Timing.Kind
     name: str
     start: float
     seconds: float
-    def __init__(self, kind: _Optional[_Union[Timing.Kind, str]] = ..., name: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+    error: str
+    def __init__(self, kind: _Optional[_Union[Timing.Kind, str]] = ..., name: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...

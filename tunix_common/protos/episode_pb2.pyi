@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Episode(_message.Message):
-    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts", "replies")
+    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts", "replies", "tool_errors", "cut_off_by")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATUS_UNSPECIFIED: _ClassVar[Episode.Status]
@@ -37,6 +37,20 @@ class Episode(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ToolErrorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class CutOffByEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     GROUP_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +64,8 @@ class Episode(_message.Message):
     SPANS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     REPLIES_FIELD_NUMBER: _ClassVar[int]
+    TOOL_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    CUT_OFF_BY_FIELD_NUMBER: _ClassVar[int]
     group: int
     index: int
     status: Episode.Status
@@ -63,7 +79,9 @@ class Episode(_message.Message):
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     counts: _containers.ScalarMap[str, int]
     replies: _containers.RepeatedCompositeFieldContainer[Reply]
-    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+    tool_errors: _containers.ScalarMap[str, int]
+    cut_off_by: _containers.ScalarMap[str, int]
+    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., tool_errors: _Optional[_Mapping[str, int]] = ..., cut_off_by: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("segment", "start", "end", "parent", "message", "text", "finish", "reward")

@@ -11,7 +11,7 @@ import math
 import socket
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import grpc
@@ -113,6 +113,14 @@ class Pool:
         """Call within `take`. The replica gets no work until it next answers a health check."""
         replica.ready = False
 
+    async def answers(self, replica: Replica) -> bool:
+        """Whether the replica's process still answers at all, be it ready or not."""
+        try:
+            await _check_health(replica)
+        except grpc.aio.AioRpcError as error:
+            return _is_an_answer(error)
+        return True
+
     def can_move_on(self, replica: Replica, error: BaseException) -> bool:
         """Whether the error is an outage or a refusal, so that another replica should be tried.
 
@@ -173,9 +181,7 @@ class Pool:
 
     async def _is_ready(self, replica: Replica) -> bool:
         try:
-            check = health_pb2_grpc.HealthStub(replica.channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=10
-            )
+            check = _check_health(replica)
         except grpc.aio.AioRpcError as error:
             # The channel has found that TLS keeps it out.
             self._note_refusal(replica, error)
@@ -183,9 +189,7 @@ class Pool:
         try:
             return bool((await check).status == health_pb2.HealthCheckResponse.SERVING)
         except grpc.aio.AioRpcError as error:
-            # Any other answer comes from a server that is up: it may have no health service, or
-            # rules of its own for it.
-            return not is_outage(error) and error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+            return _is_an_answer(error)
 
     def _note_refusal(self, replica: Replica, error: grpc.aio.AioRpcError) -> None:
         if not replica.refusals.ongoing:
@@ -214,6 +218,19 @@ class Pool:
                 # Among equals, the replica that was chosen longest ago goes first.
                 self._replicas[replica.address] = self._replicas.pop(replica.address)
             self._waiters.popleft()
+
+
+def _check_health(replica: Replica) -> Awaitable[health_pb2.HealthCheckResponse]:
+    stub = health_pb2_grpc.HealthStub(replica.channel)
+    check: Awaitable[health_pb2.HealthCheckResponse] = stub.Check(
+        health_pb2.HealthCheckRequest(), timeout=10
+    )
+    return check
+
+
+def _is_an_answer(error: grpc.aio.AioRpcError) -> bool:
+    """A server that is up may have no health service, or rules of its own for it."""
+    return not is_outage(error) and error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 async def resolve(name: str) -> list[str]:

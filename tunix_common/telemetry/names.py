@@ -39,6 +39,7 @@ class Detail(enum.StrEnum):
 
     NO_REPLICA = "no replica"
     NO_SAMPLER = "no sampler"
+    RESET = "reset"
     TOOL_PREFIX = "tool "
     """Followed by the names of the tools that were called."""
 

@@ -115,6 +115,8 @@ class Timed(NamedTuple):
     name: str
     start: float
     end: float
+    error: str
+    """The class of the exception that ended it, if one did."""
 
 
 @dataclass
@@ -143,12 +145,15 @@ SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", de
 @contextlib.contextmanager
 def timed(kind: Work, name: str) -> Iterator[None]:
     """Puts the block on the episode's timeline."""
-    start = time.monotonic()
+    start, error = time.monotonic(), ""
     try:
         yield
+    except Exception as raised:
+        error = type(raised).__name__
+        raise
     finally:
         if scope := SCOPE.get():
-            scope.timings.append(Timed(kind, name, start, time.monotonic()))
+            scope.timings.append(Timed(kind, name, start, time.monotonic(), error))
 
 
 def submit(function: Callable[[], Any], threads: Executor = THREADS) -> Future[Any]:

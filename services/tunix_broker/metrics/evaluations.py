@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from tunix_broker.metrics.troubles import count_troubles
 from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config.pipeline import EvalConfig
@@ -63,4 +64,5 @@ def _score(episodes: Sequence[Row], config: EvalConfig) -> dict[str, Any]:
         **{f"pass@{k}": pass_at(k, list(passed.values())) for k in sizes},
         "reward_parts": {name: total / len(graded) for name, total in sorted(parts.items())},
         "statuses": dict(Counter(episode["status"] for episode in episodes)),
+        "troubles": count_troubles(episodes),
     }

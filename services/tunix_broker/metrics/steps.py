@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tunix_broker.metrics.troubles import count_cut_offs, count_troubles
 from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
 
@@ -28,6 +29,8 @@ def step_metrics(
     tokens_sampled = sum(episode["sampled"] for episode in sampled)
     version_sum = sum(episode["mean_version"] * episode["sampled"] for episode in sampled)
     batches, slots, tokens, unshared = store.reports.micro_batch_totals(step)
+    troubles = count_troubles(store.reports.troubled_since(store.reports.published_at(step - 1)))
+    troubles["cut_off_by"] = count_cut_offs(episodes)  # These explain `cut_off_replies`.
     own = {
         "step": step,
         "time": time.time(),
@@ -43,6 +46,7 @@ def step_metrics(
         "trained_tokens": int(tokens),
         "padding": 1 - tokens / slots if slots else 0.0,
         "prefix_sharing": unshared / tokens if tokens else 1.0,
+        "troubles": troubles,
     }
     trainer = {name: x for name, x in trainer.items() if not name.startswith("environments/")}
     return own | {

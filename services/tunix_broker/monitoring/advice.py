@@ -7,6 +7,7 @@ from typing import Any
 from tunix_common.telemetry.names import Cause, Detail
 
 _SATURATED = 0.8
+_LEAST_SILENCE_SECONDS = 15
 _SUBJECTS = {
     Cause.ENVIRONMENT: "environments",
     Cause.REWARD: "rewards",
@@ -29,6 +30,8 @@ def advise(
     """`recent` sums up the last steps. `environments` are those that the platform hosts."""
     if situation["state"] == "running" and (absent := _absent(situation, environments)):
         return f"No {absent} is reporting: start that Deployment, or see its log."
+    if situation["state"] == "running" and (trouble := _trouble(recent, situation)):
+        return trouble
     if not recent:
         return "There is no advice until a step has been measured."
     if recent["trainer_busy"] >= _SATURATED:
@@ -51,6 +54,25 @@ def advise(
     at_bound = pipeline["depth"] in ("auto", pipeline["max_staleness"])
     key = "pipeline.max_staleness" if at_bound else "pipeline.depth"
     return f"{fact}: admission is the limit and more replicas will not help, so raise `{key}`."
+
+
+def _trouble(recent: Mapping[str, Any] | None, situation: Mapping[str, Any]) -> str | None:
+    """What holds the run up now, which the figures of its past steps cannot show."""
+    if suspects := situation.get("suspects"):
+        return (
+            f"A service keeps being lost, so {suspects} groups are being played apart to find the "
+            "task that causes it: see the logs of the environment hosts and the rollout workers."
+        )
+    silence = situation.get("trainer_silent_seconds", 0)
+    if recent:
+        step_seconds = recent["seconds"] / (recent["last_step"] - recent["first_step"] + 1)
+        if silence > max(_LEAST_SILENCE_SECONDS, 2 * step_seconds):
+            return (
+                f"The trainer has finished none of its work for {silence:.0f} s, and a step used to "
+                f"take {step_seconds:.0f} s: unless it is saving a checkpoint it is stuck, so see "
+                "its log, and restart it or wait until it restarts by itself."
+            )
+    return None
 
 
 def _absent(situation: Mapping[str, Any], environments: Sequence[str]) -> str | None:
@@ -97,6 +119,12 @@ def _what_to_scale(
     ):
         kind = "environment Deployment" if environment in hosted else "servers"
         return f"scale the {kind} of `{environment}`"
+    # A server with no thread free leaves a new stream unanswered, which looks like a slow Reset.
+    if wait.get("detail") == Detail.RESET and environment not in hosted:
+        return (
+            f"the servers of `{environment}` are slow to start an episode, so give them a thread "
+            "for each open episode, or scale them"
+        )
     if cause not in (Cause.COMPILE, Cause.CHECKPOINT) and (
         situation["workers_full"] >= 0.5 or saturated["rollout"]
     ):

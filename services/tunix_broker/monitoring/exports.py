@@ -27,7 +27,8 @@ def scalars(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     flat: dict[str, float] = {}
     for key, value in figures.items():
         # A sampler's name changes with each restart, and would leave a new set of curves behind.
-        if isinstance(value, Mapping) and key != "samplers":
+        # So would each error's text.
+        if isinstance(value, Mapping) and key not in ("samplers", "troubles"):
             flat |= scalars(value, f"{prefix}{key}/")
         elif isinstance(value, int | float) and key != "time":
             flat[prefix + key] = value

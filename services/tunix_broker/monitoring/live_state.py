@@ -40,6 +40,8 @@ class LiveState:
             "joined": admission.joined,
             "depth": admission.depth,
             "workers_full": round(self._workers_full.value, 3),
+            "trainer_silent_seconds": run.trainer.silent_seconds if run.trainer else 0,
+            "suspects": progress.suspects,
             "replicas": sorted(replicas, key=lambda r: (r["service"], r["replica"])),
             "waiting_for": self._awaited_episodes(now),
         }

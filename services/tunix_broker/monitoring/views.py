@@ -29,7 +29,7 @@ _MAX_LANES = 256
 _MAX_SPANS = 4000
 _PAGE = 25
 # These are the largest part of a step's figures, and no curve is drawn from them.
-_NOT_DRAWN = ("samplers", "waited_for", "counts", "reward_parts")
+_NOT_DRAWN = ("samplers", "waited_for", "counts", "reward_parts", "troubles")
 
 
 def status(store: RunStore) -> Iterator[Item]:

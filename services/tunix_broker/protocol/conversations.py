@@ -86,6 +86,8 @@ class WorkerConversation:
         worker.mark_alive()
         if request.HasField("submit"):
             self._send(CollectResponse(receipt=self._receive(request.submit)))
+        elif request.HasField("lost_host"):
+            self._leases.lose_host(self._worker, request.lost_host)
         else:
             worker.update(request.status)
             if request.status.leaving:
@@ -108,7 +110,8 @@ class WorkerConversation:
         ):
             _log.warning("refused episode %d of group %d: %s", episode.index, group.id, fault)
             receipt.refusal = fault
-            self._leases.release(group)
+            group.refusals += 1
+            self._leases.release(group, lost=False)
         else:
             run.dispatcher.add_episode(group, episode)
         return receipt

@@ -2,11 +2,14 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 
 from tunix_broker.scheduling.admission import Admission
 from tunix_broker.scheduling.evaluations import Evaluations
 from tunix_broker.scheduling.leases import Leases
+from tunix_broker.scheduling.owed_tasks import OwedTasks
 from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
+from tunix_broker.scheduling.suspects import Suspects
 from tunix_broker.store.records import Group
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks import Mix
@@ -15,8 +18,8 @@ from tunix_common.algorithms.base import Algorithm
 from tunix_common.config import RunConfig
 from tunix_common.protos.episode_pb2 import Episode
 
-MAX_LOST_LEASES = 10
-"""A group that has lost this many leases is taken to be what kills its workers."""
+MAX_REFUSALS = 10
+"""A group is given up once this many of its episodes were refused as malformed."""
 
 
 class Dispatcher:
@@ -41,10 +44,13 @@ class Dispatcher:
         self._next_id = store.next_group_id()
         self._environments = {environment.name for environment in config.environments}
         running = store.running_groups()
+        self._withdrawn = _withdrawn(running, inputs)
         for group in running:
-            if group.environment not in self._environments:
+            if group.environment not in self._environments or group.id in self._withdrawn:
                 group.worker = None
         self.leases = Leases(config.pipeline.lease_timeout, running)
+        self.suspects = Suspects(self.leases)
+        self._owed = OwedTasks(store, running)
         self.mix = Mix(config, inputs.tasks, store.groups_started())
         self.evaluations = Evaluations(config, store, inputs.eval_tasks, running)
         self.filtered = FilteredGroups(config)
@@ -53,7 +59,12 @@ class Dispatcher:
     @property
     def tasks_left(self) -> bool:
         """Also False once too many groups were filtered, so that the run saves before it stops."""
-        return self.mix.tasks_left and not self.filtered.too_many
+        owed = self._owed.first(self._playable_environments)
+        return (self.mix.tasks_left or owed is not None) and not self.filtered.too_many
+
+    @property
+    def _playable_environments(self) -> set[str]:
+        return self._environments - self.mix.skipped
 
     def skip(self, environments: set[str]) -> None:
         """Leaves these environments out from now on, and ends the groups that wait for them."""
@@ -64,31 +75,45 @@ class Dispatcher:
                     self.leases.release(group, lost=False)
 
     def end_hopeless_groups(self) -> None:
+        losses, self.leases.losses = self.leases.losses, []
+        self.suspects.weigh(losses)
         for group_id in sorted(self.leases.unleased):
             self._give_up_if_hopeless(self.leases.groups[group_id])
 
     def lease_out(self) -> None:
-        """Gives work to every worker with room: lost groups first, then new ones."""
+        """Gives work to every worker with room: suspects alone, or else lost groups, then new ones."""
         while (worker := self.leases.free_worker()) and (group := self._next_group()):
             if not self._give_up_if_hopeless(group):
-                self.leases.grant(group, worker)
+                self.leases.grant(group, worker, suspect=bool(self.suspects))
                 self._store.record_lease(group)
 
     def _next_group(self) -> Group | None:
-        if self.leases.unleased:
-            return self.leases.groups[min(self.leases.unleased)]
+        if not self.suspects and not self.leases.unleased:
+            self._start_group()
+        waiting = self.leases.unleased
+        if self.suspects:
+            waiting = waiting.intersection(self.suspects.playable())
+        return self.leases.groups[min(waiting)] if waiting else None
+
+    def _start_group(self) -> None:
         group = self.evaluations.next_group(self._next_id) or self._start_training_group()
         if group:
             self._next_id += 1
             group.missing = set(range(group.size))
             self._store.add_group(group)
+            self._owed.group_started(group)
             self.leases.add(group)
-        return group
+            self.suspects.group_started(group)
 
     def _start_training_group(self) -> Group | None:
         if not (self._admission.can_start and self.tasks_left):
             return None
-        environment, task = self.mix.next()
+        repeats = None
+        if owed := self._owed.first(self._playable_environments):
+            environment, repeats = owed
+            task = self.mix.task_at(environment, repeats)
+        else:
+            environment, task = self.mix.next()
         version, due = self._admission.start(self._next_id)
         return Group(
             self._next_id,
@@ -98,6 +123,7 @@ class Dispatcher:
             size=self._config.rollout.group_size,
             version=version,
             due=due,
+            repeats=repeats,
         )
 
     def _give_up_if_hopeless(self, group: Group) -> bool:
@@ -106,8 +132,12 @@ class Dispatcher:
             error = "its environment was taken out of the run file"
         elif group.environment in self.mix.skipped:
             error = "its environment was absent for longer than faults.outage_limit"
-        elif group.lost_leases >= MAX_LOST_LEASES:
-            error = f"its rollout worker was lost, or its result refused, {group.lost_leases} times"
+        elif group.id in self._withdrawn:
+            error = "its task was removed after it had been lost"
+        elif group.id in self.suspects.verdicts:
+            error = self.suspects.verdicts[group.id]
+        elif group.refusals >= MAX_REFUSALS:
+            error = f"its result was refused {group.refusals} times"
         else:
             return False
         for index in sorted(group.missing):
@@ -123,17 +153,19 @@ class Dispatcher:
             self._end(group)
 
     def _end(self, group: Group) -> None:
+        self.suspects.group_ended(group)
         outcomes = self._store.outcomes(group.id)
         rewards = {row["idx"]: row["reward"] for row in outcomes if row["reward"] is not None}
         # A training episode that is left alone has nothing to be compared with.
         usable = len(rewards) >= min(group.size, 2 if group.evaluation is None else 1)
         if usable:
             self._failures.clear(group)
-        elif group.environment in self._environments - self.mix.skipped:
+        elif group.environment in self._playable_environments and group.id not in self._withdrawn:
             causes = (
                 f"{row['status']}: {row['error']}" for row in outcomes if row["reward"] is None
             )
             self._failures.add(group, Counter(causes))
+            self._owed.group_failed(group, newest=self._next_id - 1)
 
         if group.evaluation is not None:
             self._store.end_group(group.id, "evaluated", {})
@@ -158,6 +190,21 @@ class Dispatcher:
             self._admission.finish(group.id)
             self.filtered.clear()
 
-    def explain_failures(self, at_least: int = MAX_FAILED_GROUPS) -> str | None:
-        """Says which environment's groups have all been failing, with counts by cause."""
-        return self._failures.explain(self.leases.groups.values(), at_least)
+    def stop_if_failing(self, at_least: int = MAX_FAILED_GROUPS) -> str | None:
+        """If an environment's groups have all been failing, says why, and the run must stop."""
+        streak = self._failures.find_streak(self.leases.groups.values(), at_least)
+        if streak is None:
+            return None
+        self._owed.run_stopped(since=streak.first)
+        return streak.explanation
+
+
+def _withdrawn(running: Sequence[Group], inputs: Inputs) -> set[int]:
+    """The training groups that have lost a lease, and whose tasks the user has since removed."""
+    withdrawn: set[int] = set()
+    for name, tasks in inputs.tasks.items():
+        lost = [g for g in running if g.environment == name and g.due is not None and g.lease > 1]
+        if lost:
+            removed = {group.task_json for group in lost}.difference(tasks)
+            withdrawn.update(group.id for group in lost if group.task_json in removed)
+    return withdrawn

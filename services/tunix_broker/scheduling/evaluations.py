@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tunix_broker.metrics.evaluations import evaluation_metrics
 from tunix_broker.store.records import Group
@@ -40,6 +41,8 @@ class Evaluations:
             step: _Evaluation(Counter(store.groups_started(step)), counts[step])
             for step in store.open_evaluations()
         }
+        self.ungraded: dict[int, str] = {}
+        """By step, why an evaluation that has just ended has no score."""
 
     def begin(self, step: int) -> None:
         """Starts the evaluation after `step`, unless there has been one."""
@@ -80,9 +83,19 @@ class Evaluations:
                 metrics = evaluation_metrics(self._store, step, self._config.eval)
                 self._store.end_evaluation(step, metrics)
                 del self.open[step]
+                if not metrics["episodes"]:
+                    self.ungraded[step] = _explain_ungraded(step, metrics)
+                    _log.warning("%s", self.ungraded[step])
 
     @property
     def progress(self) -> tuple[int, int]:
         """How many groups of the open evaluations have ended, and how many they have in all."""
         ended = sum(e.started.total() - e.running for e in self.open.values())
         return ended, len(self.open) * sum(map(len, self._tasks.values()))
+
+
+def _explain_ungraded(step: int, metrics: Mapping[str, Any]) -> str:
+    causes = metrics["troubles"]["failed_episodes"]
+    lines = "".join(f"\n  {count} x {cause}" for cause, count in causes.items())
+    which = f"the evaluation after step {step}" if step else "the first evaluation"
+    return f"No episode of {which} was graded:{lines}"

@@ -6,12 +6,20 @@ the group still lacks then goes out again under a higher number.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from tunix_broker.store.records import Group
 from tunix_common.protos.broker_pb2 import CollectResponse, Hold, Lease, WorkerStatus
 
 Send = Callable[[CollectResponse], None]
 _MAX_PATIENCE = 8
+
+
+class Loss(NamedTuple):
+    """A lease that ended because a service was lost while it played the group."""
+
+    group: Group
+    service: Literal["rollout worker", "environment host"]
 
 
 @dataclass
@@ -59,6 +67,8 @@ class Leases:
         self.groups: dict[int, Group] = {}
         self.workers: dict[str, WorkerState] = {}
         self.unleased: set[int] = set()
+        self.losses: list[Loss] = []
+        """Those that the dispatcher has not taken yet."""
         for group in running:
             self.add(group)
 
@@ -125,7 +135,7 @@ class Leases:
         free = [worker for worker in free if worker.cut_off_seconds <= self._timeout]
         return min(free, key=lambda worker: worker.episodes, default=None)
 
-    def grant(self, group: Group, worker: WorkerState) -> None:
+    def grant(self, group: Group, worker: WorkerState, *, suspect: bool) -> None:
         assert worker.send is not None
         self.unleased.remove(group.id)
         group.lease += 1
@@ -138,6 +148,7 @@ class Leases:
             seed=group.seed,
             version=group.version,
             evaluation=group.evaluation is not None,
+            suspect=suspect,
         )
         worker.send(CollectResponse(lease=lease))
 
@@ -146,7 +157,7 @@ class Leases:
             self.release(self.groups[group], lost=lost)
 
     def release(self, group: Group, *, lost: bool = True) -> None:
-        """Ends the group's lease. Only one that was `lost` counts toward giving the group up."""
+        """Ends the group's lease. If it was `lost` with its worker, the group may be the cause."""
         assert group.worker is not None
         worker = self.workers[group.worker]
         if worker.send:
@@ -157,8 +168,15 @@ class Leases:
         # A group that was only waiting for an absent service cannot have crashed its worker.
         waiting = worker.no_sampler or group.environment in worker.absent_environments
         if lost and not waiting:
-            group.lost_leases += 1
+            self.losses.append(Loss(group, "rollout worker"))
         self.unleased.add(group.id)
+
+    def lose_host(self, worker: str, hold: Hold) -> None:
+        """Takes back a lease whose episodes keep losing their environment host."""
+        group = self.groups.get(hold.group)
+        if group and (group.worker, group.lease) == (worker, hold.number):
+            self.release(group, lost=False)
+            self.losses.append(Loss(group, "environment host"))
 
     def end_episode(self, group: Group, index: int) -> None:
         """Forgets the group once its last episode has ended."""

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ MAX_FAILED_GROUPS = 16
 
 _Series = tuple[str, int | None]
 """An environment's training groups, or those of one of its evaluations."""
+
+
+class Streak(NamedTuple):
+    """Groups of one environment that all failed: the id of the first, and their counts by cause."""
+
+    first: int
+    explanation: str
 
 
 class FailedGroups:
@@ -47,8 +55,8 @@ class FailedGroups:
             place = good.id if good.evaluation is None else math.inf
             self._last_good[series] = max(self._last_good.get(series, -1), place)
 
-    def explain(self, running: Collection[Group], at_least: int) -> str | None:
-        """Says which environment has had so many failures in a row, with counts by cause."""
+    def find_streak(self, running: Collection[Group], at_least: int) -> Streak | None:
+        """So many failures in a row, if any environment has had them."""
         for series, failed in self._failed.items():
             if len(failed) < at_least:
                 continue
@@ -58,8 +66,12 @@ class FailedGroups:
             if len(streak) >= at_least:
                 causes = sum((failed[group] for group in streak), Counter()).most_common(5)
                 lines = "".join(f"\n  {count} x {cause}" for cause, count in causes)
-                kind = "groups" if series[1] is None else "evaluation groups"
-                return f"The last {len(streak)} {kind} of `{series[0]}` all failed:{lines}"
+                kind = "evaluation groups"
+                if series[1] is None:
+                    kind = "groups"
+                    lines += "\nMend the cause, and resume the run: it plays those tasks again."
+                text = f"The last {len(streak)} {kind} of `{series[0]}` all failed:{lines}"
+                return Streak(streak[0], text)
         return None
 
 

@@ -25,14 +25,16 @@ class Group:
     """For a training group: the last step that it may train in."""
     evaluation: int | None = None
     """For an evaluation group: the step after which its evaluation began."""
+    repeats: int | None = None
+    """If it plays a failed group's task again: that task's place in its environment's order."""
     lease: int = 0
     """The number of its latest lease."""
     worker: str | None = None
     """The rollout worker that holds that lease, if it is still valid."""
     missing: set[int] = field(default_factory=set)
     """The episodes that are not stored yet."""
-    lost_leases: int = 0
-    """How many of its leases this broker process has seen lost."""
+    refusals: int = 0
+    """How many of its episodes this broker process has refused as malformed."""
 
 
 class SegmentKey(NamedTuple):

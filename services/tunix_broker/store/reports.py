@@ -20,6 +20,14 @@ _SUMMARY = f"""SELECT episodes.id, environment, group_id AS "group", idx AS "ind
                FROM {_EPISODES}"""
 _IN_STEP_AND_SPLIT = """(:step IS NULL OR step = :step OR evaluation = :step)
                         AND (:split IS NULL OR (evaluation IS NULL) = (:split = 'train'))"""
+# `group_failure` is set on the last episode of a failed group, so that the group counts once.
+_TROUBLES = f"""SELECT status, reward, error, troubles,
+                       CASE WHEN state = 'failed' AND episodes.id =
+                                 (SELECT max(id) FROM episodes WHERE group_id = groups.id)
+                       THEN (SELECT status || ': ' || error FROM episodes
+                             WHERE group_id = groups.id AND reward IS NULL ORDER BY id DESC)
+                       END AS group_failure
+                FROM {_EPISODES}"""
 _ORDERS = {
     "newest": "episodes.id DESC",
     "slowest": "seconds DESC, episodes.id DESC",
@@ -84,7 +92,9 @@ class Reports:
         return self._db.rows(f"{_FIGURES} WHERE step = ? AND advantage IS NOT NULL", step)
 
     def evaluated_episodes(self, step: int) -> list[Row]:
-        return self._db.rows(f"{_FIGURES} WHERE evaluation = ?", step)
+        query = """SELECT episodes.*, environment, NULL AS group_failure
+                   FROM groups JOIN episodes ON group_id = groups.id WHERE evaluation = ?"""
+        return self._db.rows(query, step)
 
     def generated_since(self, since: float) -> list[Row]:
         """The training episodes, of any status, that were stored after this time."""
@@ -93,6 +103,13 @@ class Reports:
         query = f"""SELECT episodes.*, environment, state, episodes.id = ({last_of_group}) AS is_last
                     FROM {_EPISODES} WHERE episodes.id > ? AND evaluation IS NULL"""
         return self._db.rows(query, before or 0)
+
+    def troubled_since(self, since: float) -> Iterator[Row]:
+        """Of the training episodes stored after this time, those in which anything went wrong."""
+        before = self._db.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
+        query = f"""{_TROUBLES} WHERE episodes.id > ? AND evaluation IS NULL
+                    AND (reward IS NULL OR troubles IS NOT NULL OR state = 'failed')"""
+        return self._db.execute(query, before or 0)
 
     def micro_batch_totals(self, step: int) -> Row:
         query = """SELECT count(*) AS count, total(rows * length) AS slots, total(tokens) AS tokens,

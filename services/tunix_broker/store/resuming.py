@@ -6,6 +6,7 @@ trainer computes.
 
 import contextlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,10 @@ def _check_changes(store: RunStore, config: RunConfig) -> None:
         )
     not_in_a_step = store.due_steps("running") | store.due_steps("finished")
     if not_in_a_step or store.groups_in(store.published() + 1):
-        problems += _tightened(old["pipeline"], new["pipeline"])
+        # The step by which every group that has started can have trained.
+        places = len(store.groups_in(store.open_step())) + len(not_in_a_step)
+        drained = store.open_step() - 1 + math.ceil(places / old["pipeline"]["groups_per_step"])
+        problems += _tightened(old["pipeline"], new["pipeline"], drained)
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise InputError(
@@ -77,13 +81,14 @@ def _check_changes(store: RunStore, config: RunConfig) -> None:
         )
 
 
-def _tightened(old: Keys, new: Keys) -> list[str]:
+def _tightened(old: Keys, new: Keys, drained: int) -> list[str]:
     """The groups under way were admitted under the old bounds, and might break tighter ones."""
     tighter = {key: new[key] < old[key] for key in ("groups_per_step", "max_staleness")}
     tighter["stragglers"] = (old["stragglers"], new["stragglers"]) == ("allow", "wait")
     return [
         f"pipeline.{key} can go from {old[key]} to {new[key]} only when no group is under way. "
-        "First let the run finish, with a lower train.steps if need be."
+        f"First finish those groups: resume with pipeline.{key}={old[key]} train.steps={drained}. "
+        "Then resume with the new value and a higher train.steps."
         for key in tighter
         if tighter[key]
     ]

@@ -23,7 +23,7 @@ from tunix_common.rpc.arrays import unpack_ints
 
 _GROUP_FIELDS = (
     *("id", "environment", "seed", "size", "version"),
-    *("due", "evaluation", "lease", "worker"),
+    *("due", "evaluation", "repeats", "lease", "worker"),
 )
 
 
@@ -121,10 +121,29 @@ class RunStore:
         return int(self.db.value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
 
     def groups_started(self, evaluation: int | None = None) -> dict[str, int]:
-        """How many groups each environment has had, in training or in one evaluation."""
+        """How many groups each environment has had, in training or in one evaluation, repeats apart."""
         query = """SELECT environment, count(*) FROM groups
-                   WHERE evaluation IS ? GROUP BY environment"""
+                   WHERE evaluation IS ? AND repeats IS NULL GROUP BY environment"""
         return {row[0]: row[1] for row in self.db.rows(query, evaluation)}
+
+    # Tasks to be played again, each as its environment and its place in that one's order
+
+    def owe_task(self, group: int) -> None:
+        """Owes the task of this training group."""
+        earlier = """SELECT count(*) FROM groups WHERE id < failed.id AND evaluation IS NULL
+                     AND environment = failed.environment AND repeats IS NULL"""
+        statement = f"""INSERT OR IGNORE INTO owed_tasks
+                        SELECT environment, coalesce(repeats, ({earlier}))
+                        FROM groups AS failed WHERE id = ?"""
+        self.db.execute(statement, group)
+
+    def owed_tasks(self) -> list[tuple[str, int]]:
+        query = "SELECT environment, place FROM owed_tasks ORDER BY place"
+        return [(environment, place) for environment, place in self.db.rows(query)]
+
+    def repay_task(self, environment: str, place: int) -> None:
+        statement = "DELETE FROM owed_tasks WHERE environment = ? AND place = ?"
+        self.db.execute(statement, environment, place)
 
     # Episodes
 
@@ -262,6 +281,7 @@ def _episode_figures(episode: Episode) -> dict[str, Any]:
     versions = unpack_ints(b"".join(segment.versions for segment in episode.segments))
     sampled = versions[versions != NOT_SAMPLED]
     times = [moment for span in episode.spans for moment in (span.start, span.end)]
+    troubles = {"tool_errors": dict(episode.tool_errors), "cut_off_by": dict(episode.cut_off_by)}
     return {
         "status": status_name(episode.status),
         "reward": episode.reward if episode.HasField("reward") else None,
@@ -273,6 +293,7 @@ def _episode_figures(episode: Episode) -> dict[str, Any]:
         "segments": len(episode.segments),
         "replies": len(episode.replies),
         "cut_off": sum(reply.finish == Reply.FINISH_LENGTH for reply in episode.replies),
+        "troubles": json.dumps(troubles) if any(troubles.values()) else None,
         "tokens": len(versions),
         "sampled": len(sampled),
         "oldest_version": int(sampled.min()) if len(sampled) else None,

@@ -49,13 +49,17 @@ class Mix:
             self._counted_from = dict(self._started)
         self._skipped = set(self.skipped)
         name = min(self._unfinished(), key=lambda name: self._share(name, 0.5))
-        tasks = self._tasks[name]
-        epoch, place = divmod(self._started[name], len(tasks))
         self._started[name] += 1
+        return name, self.task_at(name, self._started[name] - 1)
+
+    def task_at(self, name: str, place: int) -> str:
+        """The task at this place in the environment's order, which runs through all epochs."""
+        tasks = self._tasks[name]
+        epoch, place = divmod(place, len(tasks))
         if name not in self._orders or self._orders[name][0] != epoch:
             generator = np.random.default_rng([self._seed, zlib.crc32(name.encode()), epoch])
             self._orders[name] = epoch, generator.permutation(len(tasks))
-        return name, tasks[int(self._orders[name][1][place])]
+        return tasks[int(self._orders[name][1][place])]
 
     def _share(self, name: str, more: float) -> float:
         """The environment's recent groups, plus `more`, per unit of its weight."""

@@ -140,6 +140,8 @@ class TrainerLink:
     """Ends the stream, when a later one takes its place."""
     unanswered: int = 0
     """Micro-batches and closes that the trainer has not reported done."""
+    silent_seconds: float = 0
+    """For how long it has held some of them, and reported none."""
     _told_to_save: bool = False
     _told_to_stop: bool = False
 

@@ -75,10 +75,11 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfi
 
 
 def _summarize(run_dir: Path) -> None:
+    from tunix_broker.metrics.troubles import count_troubles
     from tunix_broker.store.episodes import read_episodes
     from tunix_broker.store.journals import EVALS_FILE
     from tunix_broker.store.run_store import RunStore
-    from tunix_console.views.progress import describe_score
+    from tunix_console.views.progress import describe_score, describe_troubles
     from tunix_console.views.transcripts import plain_console, show_episode
 
     console = plain_console()
@@ -88,6 +89,8 @@ def _summarize(run_dir: Path) -> None:
         graded = [e for e in read_episodes(store, last=100) if e["reward"] is not None]
         if graded:
             show_episode(console, sorted(graded, key=lambda e: e["reward"])[len(graded) // 2])
+        for line in describe_troubles(count_troubles(store.reports.troubled_since(0))):
+            console.print(line)
         checkpoint = store.last_checkpoint()
     scores = [json.loads(line) for line in (run_dir / EVALS_FILE).read_text().splitlines()]
     for score in scores[:1] + scores[1:][-1:]:

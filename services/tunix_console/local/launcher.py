@@ -1,8 +1,9 @@
-"""Runs all services on this machine, and restarts those that crash, until the run ends."""
+"""Runs all services on this machine, and restarts those that crash or are stuck, until the run ends."""
 
 import asyncio
 import shutil
 import signal
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,11 +16,16 @@ from tunix_common.errors import EXIT_BAD_INPUT, EXIT_REMOVED, InputError
 from tunix_common.protos import broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import WatchRequest, WatchResponse
 from tunix_common.rpc.channels import PeerLost, connect, reconnecting
+from tunix_common.rpc.server import LIVENESS
+from tunix_common.runtime.watchdog import silence_limit
 from tunix_console.local.processes import Process, plan_processes, stop_all
 from tunix_console.local.run_folder import sole_use
 from tunix_console.views.progress import Progress
 
 _FULL_BELOW_BYTES = 2**20
+# Liveness checks in a service's limit of silence. They are counted, and no clock is read, so that
+# time in which the launcher itself did not run is not held against the service.
+_CHECKS = 4
 
 
 class RunFailed(Exception):
@@ -61,7 +67,8 @@ class _Supervisor:
         self._processes = processes
         self._progress = progress
         self._file_has_changed = file_has_changed
-        self._published = 0
+        self._headway = (0, 0)
+        """The published step, and the trials that have narrowed the search for a fatal task."""
         self._samplers = config.sampler.replicas
 
     async def run(self) -> None:
@@ -75,7 +82,7 @@ class _Supervisor:
 
     async def _watch(self, broker: broker_pb2_grpc.BrokerServiceStub) -> None:
         async for update in broker.Watch(WatchRequest()):
-            self._published = update.published
+            self._headway = update.published, update.lost_trials
             self._progress.show(update)
             if update.state == WatchResponse.STATE_FAILED:
                 raise RunFailed(update.reason)
@@ -85,7 +92,7 @@ class _Supervisor:
 
     async def _keep_up(self, process: Process) -> None:
         """Starts the process again whenever it ends, and raises once that is of no use."""
-        restarts, published, has_worked = 0, 0, False
+        restarts, headway, has_worked = 0, self._headway, False
         while True:
             has_worked |= await self._attend(process)
             if self._can_do_without(process):
@@ -95,8 +102,9 @@ class _Supervisor:
                 )
                 process.kill()
                 return
-            if self._published > published:
-                restarts, published = 0, self._published
+            if self._headway > headway:
+                restarts = 0
+            headway = self._headway
             self._check_restartable(process, restarts, has_worked)
             self._progress.warn(
                 f"the {process.name} {process.describe_exit()}, and is being restarted. Its log is "
@@ -116,20 +124,41 @@ class _Supervisor:
     async def _attend(self, process: Process) -> bool:
         """Waits for the process to end. Returns whether it became ready."""
         self._progress.starting(process.name)
-        ready = False
-        async with connect(self._config, process.address) as channel:
+        watching = None
+        async with connect(self._config, process.address) as channel, asyncio.TaskGroup() as tasks:
             while process.status is None:
-                if not ready and (ready := await _is_serving(channel)):
+                if not watching and await _is_serving(channel):
                     self._progress.ready(process.name)
+                    watching = tasks.create_task(self._end_if_silent(process, channel))
                 await asyncio.sleep(0.2)
+            if watching:
+                watching.cancel()
         # The trainer leaves by itself when the run ends, and the broker is about to say so.
         if process.service == "trainer" and process.status == 0:
             await asyncio.sleep(2)
-        return ready
+        return watching is not None
+
+    async def _end_if_silent(self, process: Process, channel: grpc.aio.Channel) -> None:
+        """Acts as Kubernetes' liveness probe does, on a process whose own watchdog cannot run."""
+        seconds = silence_limit(self._config, process.service) / _CHECKS
+        missed = 0
+        while missed <= _CHECKS:
+            asked = time.monotonic()
+            if await _is_serving(channel, LIVENESS, seconds):
+                missed = 0
+                await asyncio.sleep(1)
+            else:
+                await asyncio.sleep(asked + seconds - time.monotonic())
+                missed += 1
+        self._progress.warn(f"the {process.name} has stopped answering, and is being ended.")
+        assert process.child
+        process.child.send_signal(signal.SIGCONT)  # If it was stopped, it now logs its stacks.
+        await asyncio.sleep(1)
+        process.child.kill()
 
     def _check_restartable(self, process: Process, restarts: int, has_worked: bool) -> None:
         """Raises RunFailed, with the end of the process's log, if restarting it would not help."""
-        failed_to_start = not has_worked and process.status == 1
+        failed_to_start = not has_worked and process.status == 1 and not process.was_stuck
         if shutil.disk_usage(self._config.run_dir).free < _FULL_BELOW_BYTES:
             advice = (
                 f"The disk that holds {self._config.run_dir} is full. Make room, and run the same "
@@ -152,10 +181,10 @@ class _Supervisor:
         raise RunFailed(f"{process.explain_exit()}\n{advice}")
 
 
-async def _is_serving(channel: grpc.aio.Channel) -> bool:
+async def _is_serving(channel: grpc.aio.Channel, name: str = "", seconds: float = 1) -> bool:
     try:
         answer = await health_pb2_grpc.HealthStub(channel).Check(
-            health_pb2.HealthCheckRequest(), timeout=1
+            health_pb2.HealthCheckRequest(service=name), timeout=seconds
         )
     except grpc.aio.AioRpcError:
         return False

@@ -7,6 +7,7 @@ however it ends.
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
 
 _STOP_SECONDS = 3
 _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)
+_ENDS_WITH_STACKS = re.compile(r'\n(  File ".*", line \d+ in .*|\.\.\.)\n$')
 
 
 @dataclass
@@ -86,7 +88,19 @@ class Process:
             self.child.communicate()
             self.child = None
 
+    @property
+    def was_stuck(self) -> bool:
+        """Whether its watchdog ended it, which leaves its threads' stacks at the end of its log."""
+        return self.status == 1 and bool(_ENDS_WITH_STACKS.search(self.cause._end_of_log()))
+
+    def _end_of_log(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(self.log.stat().st_size - 4000, 0))
+            return log.read().decode(errors="replace")
+
     def describe_exit(self) -> str:
+        if self.was_stuck:
+            return "was stuck"
         status = self.status or 0
         if status >= 0:
             return f"exited with status {status}"
@@ -95,9 +109,7 @@ class Process:
 
     def explain_exit(self) -> str:
         cause = self.cause
-        with cause.log.open("rb") as log:
-            log.seek(max(cause.log.stat().st_size - 4000, 0))
-            end = log.read().decode(errors="replace")
+        end = cause._end_of_log()
         _, found, refusal = f"\n{end}".rpartition("\nerror: ")
         if found and self.status == EXIT_BAD_INPUT:
             return f"The {cause.name} has stopped: {refusal.rstrip()}\nIts log is {cause.log}"

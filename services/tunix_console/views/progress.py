@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
+from tunix_broker.metrics.troubles import Troubles, count_troubles
 from tunix_broker.store.episodes import read_episodes
 from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
 from tunix_broker.store.run_store import RunStore
@@ -18,6 +19,11 @@ from tunix_console.views.transcripts import show_episode
 _FLAT_STEPS = 3
 _OUTAGE_SECONDS = 10
 _GAP_TOLERANCE = 0.05
+_FAILURES = {
+    "failed_groups": "failed group",
+    "failed_episodes": "failed episode",
+    "tool_errors": "failed tool call",
+}
 
 
 class Progress:
@@ -34,6 +40,8 @@ class Progress:
         self._gap_checked = False
         self._absent: set[str] = set()
         self._skipped: set[str] = set()
+        self._has_suspects = False
+        self._named_causes: set[str] = set()
         list(self._new_lines(EVALS_FILE))
         if earlier := list(self._new_lines(METRICS_FILE)):
             console.print(f"Resuming {config.run_dir} after step {earlier[-1]['step']}")
@@ -54,6 +62,11 @@ class Progress:
         for _, show, line in sorted(lines, key=lambda entry: entry[0]):
             show(line)
         self._show_outages(update)
+        if update.state == WatchResponse.STATE_FAILED:
+            self._show_tool_errors()
+        if update.suspects and not self._has_suspects:
+            self.warn("a task may be killing a service. The suspects are played apart, to find it.")
+        self._has_suspects = update.suspects > 0
         if update.state == WatchResponse.STATE_FINISHED and update.reason:
             self.warn(update.reason)
         if self._starting:
@@ -80,15 +93,26 @@ class Progress:
 
     def _show_score(self, line: dict[str, Any]) -> None:
         self._say(f"evaluation after step {line['step']}: {describe_score(line)}")
+        self._name_new_causes(line.get("troubles", {}))
 
     def _show_step(self, line: dict[str, Any]) -> None:
         of = f"/{self._config.train.steps}" if self._config.train.steps else ""
         share = line.get("cut_off_replies")
         cut_off = f", {max(share, 0.01):.0%} of replies cut off" if share else ""
+        troubles = line.get("troubles", {})
+        if limits := troubles.get("cut_off_by"):
+            cut_off += f" by {' and '.join(limits)}"
+        totals = "".join(
+            f", {_counted(sum(troubles[kind].values()), name)}"
+            for kind, name in _FAILURES.items()
+            if troubles.get(kind)
+        )
         self._say(
             f"step {line['step']}{of}: reward {line['reward']:.2f}, {line['episodes']} episodes, "
             f"staleness {line['staleness_max']}, trainer {line['trainer_busy']:.0%} busy{cut_off}"
+            f"{totals}"
         )
+        self._name_new_causes(troubles)
         if line["skipped_updates"]:
             self.warn("the gradient was not finite, so this step left the weights as they were.")
         if not self._gap_checked and "logprob_gap" in line and line["staleness_max"] == 0:
@@ -109,6 +133,20 @@ class Progress:
                 for episode in read_episodes(store, step=line["step"], split="train", last=1):
                     show_episode(self._console, episode)
 
+    def _show_tool_errors(self) -> None:
+        """A broken tool may be why the run fails before any step has had a line."""
+        with contextlib.closing(RunStore(self._config.run_dir)) as store:
+            troubles = count_troubles(store.reports.troubled_since(0))
+        self._name_new_causes({"tool_errors": troubles["tool_errors"]})
+
+    def _name_new_causes(self, troubles: Troubles) -> None:
+        """Each cause is spelt out once. A failed group's is also that of its episodes."""
+        for kind, name in _FAILURES.items():
+            for cause, count in troubles.get(kind, {}).items():
+                if cause not in self._named_causes:
+                    self._named_causes.add(cause)
+                    self.warn(f"{_counted(count, name)}: {cause}")
+
     def _new_lines(self, name: str) -> Iterator[dict[str, Any]]:
         with (
             contextlib.suppress(FileNotFoundError),
@@ -128,6 +166,19 @@ class Progress:
         self._console.print(f"warning: {text}", style="yellow")
 
 
+def describe_troubles(troubles: Troubles) -> Iterator[str]:
+    """For each kind that occurred, a line with its total, and one for each cause."""
+    for kind, name in (_FAILURES | {"cut_off_by": "cut-off reply"}).items():
+        if causes := troubles[kind]:
+            yield f"{_counted(sum(causes.values()), name)} in training:"
+            yield from (f"  {count} x {cause}" for cause, count in causes.items())
+
+
+def _counted(count: int, name: str) -> str:
+    plural = f"{name[:-1]}ies" if name.endswith("y") else f"{name}s"
+    return f"{count} {name if count == 1 else plural}"
+
+
 def describe_score(line: dict[str, Any]) -> str:
     """One line, and for a mix another for each environment."""
     mixed = line["environments"] if len(line["environments"]) > 1 else {}
@@ -136,7 +187,8 @@ def describe_score(line: dict[str, Any]) -> str:
 
 def _describe(score: dict[str, Any]) -> str:
     if score["reward"] is None:
-        return "no episode was graded"
+        causes = score.get("troubles", {}).get("failed_episodes", {})
+        return "no episode was graded" + "".join(f"; {n} x {cause}" for cause, n in causes.items())
     lost = sum(score["statuses"].values()) - score["episodes"]
     others = f" ({lost} more failed)" if lost else ""
     passes = "".join(

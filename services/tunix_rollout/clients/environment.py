@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import Counter
 
 import grpc
 
@@ -18,19 +19,24 @@ from tunix_common.protos.environment_pb2 import (
     Step,
     Timing,
 )
-from tunix_common.rpc.channels import PeerLost, broke_off
+from tunix_common.rpc.channels import PeerLost, broke_off, is_outage
 from tunix_common.rpc.pool import Pool, Replica
 from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.values import MAX_REWARD
 from tunix_common.telemetry.names import Cause, Detail, SpanName
 from tunix_common.telemetry.timeline import Timeline
 
-# Losing a replica during Reset uses up no retry. But after this many, the task is the likely cause.
-_MAX_BREAKS = 3
-
 
 class ContractError(Exception):
     """The environment's answer breaks the contract."""
+
+
+class HostLost(Exception):
+    """The episode's host died or froze. Any of its episodes may be the cause, or none."""
+
+
+class OutOfTime(Exception):
+    """The attempt has outlasted `episode_timeout`. A TimeoutError could be the agent's own."""
 
 
 class EnvironmentClient:
@@ -41,13 +47,14 @@ class EnvironmentClient:
         self._timeline = timeline
         self.seconds_left = timeout
         """What remains of the episode's time. Waiting for a replica uses none of it."""
+        self.tool_errors: Counter[str] = Counter()
+        """How many tool calls have failed, by tool and error."""
         self._held = contextlib.AsyncExitStack()
         self._replica: Replica
         self._stream: Stream[PlayRequest, PlayResponse]
 
     async def reset(self, reset: Reset) -> Outcome:
         """Waits for a replica that takes the episode. Its set-up has a time limit of its own."""
-        breaks = 0
         while True:
             with self._timeline.span(Cause.ENVIRONMENT, Detail.NO_REPLICA):
                 replica = await self._held.enter_async_context(self._pool.take(reset.group_id))
@@ -57,14 +64,16 @@ class EnvironmentClient:
             )
             self._held.callback(self._stream.close)
             try:
-                with self._timeline.span(Cause.ENVIRONMENT, "reset"):
+                with self._timeline.span(Cause.ENVIRONMENT, Detail.RESET):
                     response = await self._ask_in_time(PlayRequest(reset=reset))
                 if not response.HasField("busy"):
                     return _check_first(_checked(response, "outcome", "Reset").outcome)
                 self._pool.report_busy(replica)
             except (grpc.aio.AioRpcError, PeerLost) as error:
-                breaks += broke_off(error)
-                if not self._pool.can_move_on(replica, error) or breaks == _MAX_BREAKS:
+                if not self._pool.can_move_on(replica, error):
+                    raise
+                if broke_off(error):
+                    await self._check_host(error)
                     raise
             await self.close()
 
@@ -78,6 +87,8 @@ class EnvironmentClient:
         _check_rewards(outcome)
         end = time.time()
         for timing in outcome.timings[:256]:
+            if timing.error and timing.kind == Timing.KIND_TOOL:
+                self.tool_errors[f"{timing.name[:100]}: {timing.error[:100]}"] += 1
             if 0 <= timing.start <= timing.start + timing.seconds <= end - start:
                 name = Cause.REWARD if timing.kind == Timing.KIND_REWARD else SpanName.TOOL
                 began = start + timing.start
@@ -97,19 +108,38 @@ class EnvironmentClient:
 
     async def _ask(self, request: PlayRequest, name: str, detail: str) -> PlayResponse:
         start = time.monotonic()
-        with self._timeline.span(name, detail):
-            response = await self._ask_in_time(request)
+        try:
+            with self._timeline.span(name, detail):
+                response = await self._ask_in_time(request)
+        except (grpc.aio.AioRpcError, PeerLost) as error:
+            await self._check_host(error)
+            raise
         self.seconds_left -= time.monotonic() - start
         return response
 
     async def _ask_in_time(self, request: PlayRequest) -> PlayResponse:
+        replica = self._replica
+        silent_before = replica.silent_seconds
         try:
             async with asyncio.timeout(self.seconds_left):
                 return await self._stream.ask(request)
         except TimeoutError:
-            # If the whole replica is frozen, the retry must not be spent on it too.
+            pass
+        # The episode is not to blame if its whole host is frozen, or was for most of this wait.
+        silent = replica.silent_seconds - silent_before
+        if silent > self.seconds_left / 2 or not await self._pool.answers(replica):
+            self._pool.report_lost(replica)
+            raise HostLost(f"{replica.address} has stopped answering")
+        raise OutOfTime
+
+    async def _check_host(self, error: Exception) -> None:
+        """Raises HostLost if the stream ended with its host. A server may also end just one."""
+        if not is_outage(error):
+            return
+        connection_broke = broke_off(error) and "RST_STREAM" not in str(error)
+        if connection_broke or not await self._pool.answers(self._replica):
             self._pool.report_lost(self._replica)
-            raise
+            raise HostLost(f"{self._replica.address} is gone") from error
 
 
 def _checked(response: PlayResponse, expected: str, request: str) -> PlayResponse:

@@ -6,10 +6,13 @@ import sqlite3
 import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
-from tunix_broker.scheduling.dispatcher import MAX_FAILED_GROUPS, MAX_LOST_LEASES
+from tunix_broker.scheduling.dispatcher import MAX_FAILED_GROUPS
 from tunix_broker.store.episodes import read_episodes
+from tunix_common.episodes import SUSPECT_LOSSES
 from tunix_common.errors import is_disk_full
 from tunix_common.protos.broker_pb2 import WatchResponse
+
+OFTEN = 20
 
 
 def test_a_silent_workers_groups_go_on_elsewhere_and_it_cannot_write(configure):
@@ -30,7 +33,7 @@ def test_a_silent_workers_groups_go_on_elsewhere_and_it_cannot_write(configure):
 def test_the_only_worker_keeps_its_groups_however_often_it_falls_silent(configure):
     broker = Broker(configure())
     worker = Worker(broker)
-    for _ in range(2 * MAX_LOST_LEASES):
+    for _ in range(OFTEN):
         worker.hang_up()
         broker.settle(seconds=31)
         worker.connect()
@@ -50,7 +53,7 @@ def test_a_worker_that_was_given_up_too_soon_is_waited_for_longer(configure):
 
 def test_workers_that_are_lost_during_an_outage_are_not_held_against_their_groups(configure):
     broker = Broker(configure())
-    for _ in range(2 * MAX_LOST_LEASES):
+    for _ in range(OFTEN):
         Worker(broker).report(no_sampler=True)
     assert list(Worker(broker).leases) == [0, 1]
 
@@ -75,7 +78,7 @@ def test_a_group_that_kills_its_workers_goes_on_short_or_gives_its_place_back(
     worker = Worker(broker)
     for index in range(stored):
         worker.submit(worker.leases[0], index, float(index))
-    for _ in range(MAX_LOST_LEASES):
+    for _ in range(2 * SUSPECT_LOSSES):
         assert 0 in worker.leases
         worker = Worker(broker)
     assert broker.store.groups_in(1) == step
@@ -85,7 +88,7 @@ def test_a_group_that_kills_its_workers_goes_on_short_or_gives_its_place_back(
 def test_a_leaving_worker_frees_its_groups_at_once_and_that_is_not_held_against_them(configure):
     broker = Broker(configure())
     worker = Worker(broker, "0")
-    for number in range(2 * MAX_LOST_LEASES):
+    for number in range(OFTEN):
         leaving, worker = worker, Worker(broker, str(number + 1))
         leaving.report(leaving=True)
         assert (list(leaving.leases), list(worker.leases)) == ([], [0, 1])
