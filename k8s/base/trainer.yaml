@@ -42,7 +42,8 @@ kind: ServiceAccount
 metadata:
   name: trainer
 ---
-# The first host, which serves the weights and which the others join before any is ready.
+# The first host, which the others join before any is ready. It tells samplers the addresses of the
+# others' pods, since each host serves its own part of the weights.
 apiVersion: v1
 kind: Service
 metadata:

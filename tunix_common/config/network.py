@@ -17,7 +17,7 @@ class NetworkConfig(Section):
     broker: Address = "127.0.0.1:7400"
     """The broker's address. `tunixctl train` chooses this and the next four itself."""
     trainer: Address = "127.0.0.1:7401"
-    """The address at which samplers fetch weights. With several `train.hosts`, that of host 0."""
+    """The trainer's address. With several `train.hosts`, that of host 0."""
     coordinator: Address | None = None
     """Where the trainer's hosts meet, for `jax.distributed`. By default, port 8476 of `trainer`."""
     samplers: Addresses = Field(default_factory=lambda: ["127.0.0.1:7402"])
