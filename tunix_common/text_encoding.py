@@ -21,6 +21,14 @@ def find_encoding(data: bytes) -> str | None:
     )
     texts = (reading for reading in readings if "\0" not in str(reading)[:2])
     best = min(texts, key=lambda reading: _RANKS[reading.encoding], default=None)
-    if best is None or (best.encoding == WESTERN and best.chaos > _MESSY):
+    if best is None or (
+        best.encoding == WESTERN and (best.chaos > _MESSY or _is_nearly_utf8(data))
+    ):
         return None
     return "utf_8_sig" if best.encoding == "utf_8" else best.encoding
+
+
+def _is_nearly_utf8(data: bytes) -> bool:
+    """UTF-8 with a damaged byte is valid Windows-1252 too, in which all its accents are garbled."""
+    text = data.decode(errors="replace")
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")

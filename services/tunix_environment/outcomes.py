@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tunix_common.errors import InputError
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.rpc.values import encode_observation
 from tunix_common.user_code.conversion import to_json, to_text
@@ -53,13 +52,6 @@ def read_reward(reward: Any) -> tuple[float, dict[str, float]]:
     """Returns the total, and the named parts if there are any."""
     if not isinstance(reward, Mapping):
         return _number(reward, "the reward"), {}
-    if "score" in reward and len(reward) > 1:
-        # To verl, `score` is the reward, and the rest are figures for the log.
-        others = ", ".join(f"`{name}`" for name in reward if name != "score")
-        raise InputError(
-            f"The reward has `score` beside {others}, and all of its parts would be added up. "
-            "Return the score alone, or rename it if it is one part among others."
-        )
     parts = {
         to_text(name): _number(part, f"the reward's `{name}`") for name, part in reward.items()
     }

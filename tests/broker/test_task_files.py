@@ -176,6 +176,11 @@ def test_valid_utf8_is_never_read_as_anything_else(read, text):
     assert read("t.csv", f"q,a\n{text},1\n") == [{"q": text, "a": "1"}]
 
 
+def test_utf8_with_a_damaged_byte_is_not_taken_for_windows_1252(read):
+    with pytest.raises(InputError, match="neither Unicode nor Windows-1252"):
+        read("t.csv", "q,a\nUn café crème et une pâtisserie,1\n".encode() + b"Two \xe9clairs,2\n")
+
+
 def test_a_file_too_large_to_recognize_is_utf8_unless_named(read, monkeypatch):
     monkeypatch.setattr(files, "_RECOGNIZED_BYTES", 20)
     assert read("t.jsonl", LINES.encode("utf-8-sig")) == TASKS

@@ -100,3 +100,16 @@ async def test_a_remote_environment_can_be_played(run_file):
         assert " assistant  hello\n      user  hello\n" in await asyncio.to_thread(play, address)
     with pytest.raises(InputError, match=r"The environment at .* failed"):
         await asyncio.to_thread(play, free_address())
+
+
+def test_figures_beside_a_score_are_added_up_with_a_warning(tmp_path):
+    (tmp_path / "verl.py").write_text("def grade(task, action): return {'score': 1, 'words': 40}")
+    environment = {
+        "class": "tunix_common.environments:TaskEnvironment",
+        "args": {"reward_fn": "verl.py:grade"},
+    }
+    run_file = write_run_file(tmp_path, "no/model", environment=environment)
+    (tmp_path / "tasks.jsonl").write_text('{"question": "Q"}')
+    shown = run("play", run_file, replies="A\n")
+    assert "warning: the reward has `score` beside `words`" in shown
+    assert "completed, reward 41" in shown

@@ -9,8 +9,6 @@ import pytest
 
 from tests.support.scripted import TOOL_AGENT, reference
 from tunix_common.environments import BaseTaskEnv, EnvStepResult, TaskEnvironment, ToolEnvironment
-from tunix_common.errors import InputError
-from tunix_environment.outcomes import read_reward
 
 RELEASE = threading.Event()
 
@@ -152,9 +150,3 @@ def test_a_reward_function_may_be_a_method():
             return len(action)
 
     assert SelfGrading({}).step("abc")[1] == 3
-
-
-def test_figures_beside_a_score_are_not_paid():
-    assert read_reward({"score": 0.5}) == (0.5, {"score": 0.5})
-    with pytest.raises(InputError, match="`score` beside `words`, `guess`"):
-        read_reward({"score": 1, "words": 40, "guess": "B"})

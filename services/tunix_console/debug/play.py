@@ -32,7 +32,7 @@ from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.rpc.channels import PeerLost, connect_remote
 from tunix_common.rpc.streams import Stream
 from tunix_common.terminal import printable
-from tunix_console.views.transcripts import show_message
+from tunix_console.views.transcripts import doubt_about_parts, show_message
 from tunix_environment.instance import Instance, load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_rollout.agent_loop import AgentLoop
@@ -74,6 +74,8 @@ def play_episode(
             screen.show_reward(runner.run(loop.finish()))
         finally:
             runner.run(instance.close())
+    if doubt := doubt_about_parts(loop.reward_parts):
+        console.print(f"warning: {doubt}", style="yellow")
     assert loop.ending is not None
     status = Finish.Reason.Name(loop.ending).removeprefix("REASON_").lower()
     console.print(f"\n{status}, {_describe(loop.reward, loop.reward_parts)}", style="bold")

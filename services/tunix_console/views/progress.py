@@ -14,7 +14,7 @@ from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import WatchResponse
-from tunix_console.views.transcripts import show_episode
+from tunix_console.views.transcripts import doubt_about_parts, show_episode
 
 _FLAT_STEPS = 3
 _OUTAGE_SECONDS = 10
@@ -113,6 +113,11 @@ class Progress:
             f"{totals}"
         )
         self._name_new_causes(troubles)
+        for figures in line.get("environments", {}).values():
+            doubt = doubt_about_parts(figures["reward_parts"])
+            if doubt and doubt not in self._named_causes:
+                self._named_causes.add(doubt)
+                self.warn(doubt)
         if line["skipped_updates"]:
             self.warn("the gradient was not finite, so this step left the weights as they were.")
         if not self._gap_checked and "logprob_gap" in line and line["staleness_max"] == 0:

@@ -1,6 +1,6 @@
 """Prints an episode for a person to read."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from rich.console import Console, ConsoleOptions
@@ -34,6 +34,17 @@ def show_episode(console: Console, episode: dict[str, Any]) -> None:
     for message in transcript(episode):
         show_message(console, message)
     console.print()
+
+
+def doubt_about_parts(names: Collection[str]) -> str | None:
+    """A warning for a reward whose parts look like verl's, where all but `score` are only logged."""
+    if "score" not in names or len(names) == 1:
+        return None
+    others = ", ".join(f"`{name}`" for name in names if name != "score")
+    return printable(
+        f"the reward has `score` beside {others}, and all of its parts are added up. If only "
+        "`score` is meant to be paid, return it alone."
+    )
 
 
 def show_message(console: Console, message: dict[str, Any]) -> None:
