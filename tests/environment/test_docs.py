@@ -40,6 +40,15 @@ async def test_a_class_of_ones_own(project, speller):
     assert (played.status, played.reward) == ("completed", 1)
 
 
+async def test_an_agent_of_ones_own(project, speller):
+    config = project(
+        "environments: [{name: guess, class: 'guess.py:Guess', tasks: unread.jsonl, "
+        "agent: {class: 'last_word.py:LastWord'}}]"
+    )
+    played = await play_episode(config, speller, ["", "I say 1"], {"up_to": 1})
+    assert played.said("user")[1:] == ["Reply with a number alone.", "Right."]
+
+
 @pytest.mark.parametrize(("reply", "reward"), [("1.5", 0.996), ("1.5" * 9, -1)])
 async def test_a_reward_by_the_replys_length(project, speller, reply, reward):
     config = project(

@@ -21,7 +21,7 @@ class ConversationAgentBase(abc.ABC):
     `_init_messages` and `_observation_to_messages`. It may also rewrite earlier messages, at the
     cost of a new segment, whose prompt is computed afresh.
 
-    All of a worker's agents share one event loop, so slow work belongs in the environment.
+    A subclass runs in a thread of its episode's own, so it may block.
     """
 
     _examples: Sequence[dict[str, Any]] = ()
