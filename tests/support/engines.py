@@ -38,7 +38,9 @@ def engine_keys(engine, cache_megabytes=32):
 
 
 def engine_environment():
-    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    here = Path(__file__).parent
+    path = [str(here.parents[1]), str(here / "vllm_plugin")]
+    path += filter(None, [os.environ.get("PYTHONPATH")])
     return os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)}
 
 
