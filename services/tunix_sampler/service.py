@@ -18,7 +18,6 @@ from tunix_common.rpc.server import Server
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Cause, Gauge, SpanName
 from tunix_sampler.engines.base import Engine, EngineDead, Request
-from tunix_sampler.engines.lora import LoraEngine
 from tunix_sampler.engines.registry import make_engine
 from tunix_sampler.engines.watchdog import WatchedEngine
 from tunix_sampler.weights.follower import WeightFollower
@@ -110,10 +109,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
 
 
 async def serve(config: RunConfig, server: Server) -> None:
-    engine = make_engine(config)
-    if config.train.lora:
-        engine = LoraEngine(engine, config.model, config.train.lora)
-    await serve_engine(config, server, engine)
+    await serve_engine(config, server, make_engine(config))
 
 
 async def serve_engine(config: RunConfig, server: Server, engine: Engine) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -176,6 +177,7 @@ async def rig(request, tmp_path_factory):
         keys = keys | {"head_dim": 32}  # which vLLM pads
     if (engine, name) == ("vllm", "qwen2"):
         keys = keys | {"num_key_value_heads": devices}  # the fewest that it can load
+        keys = keys | {"intermediate_size": 16384}  # so that only a part has room to be staged
     if engine == "vllm" and name.startswith("gemma"):
         precision = "bfloat16"  # the only one that it can load
     if engine != "jax" and name == "gemma2":
@@ -207,7 +209,7 @@ async def rig(request, tmp_path_factory):
             connect(config, config.network.samplers[0]) as channel,
         ):
             rig = Rig(models, precision, publisher, channel, process)
-            rig.engine = engine
+            rig.engine, rig.model, rig.log = engine, name, log
             rig.publish()
             while not await is_ready(channel):
                 assert process.poll() is None, log.read_text()[-5000:]
@@ -301,6 +303,14 @@ async def test_no_prefix_is_stale_after_an_update(rig):
     reply = await rig.generate(prompt(300), 4)
     assert set(reply.versions) == {rig.version}
     rig.check(reply)
+
+
+async def test_nothing_is_uploaded_in_a_pause_unless_it_has_no_room(rig):
+    shares = re.findall(r"uploads (\d+)% of the model while", rig.log.read_text())
+    if (rig.engine, rig.model) == ("vllm", "qwen2"):
+        assert len(shares) == 1 and 0 < int(shares[0]) < 100
+    else:
+        assert not shares
 
 
 async def test_the_sampler_ends_when_told_to_or_when_its_engine_dies(rig):

@@ -119,6 +119,17 @@ async def test_a_version_that_arrives_in_mid_reply_takes_over_at_the_next_token(
     rig.check(one, reply)
 
 
+async def test_a_swap_costs_until_the_interrupted_reply_has_its_next_token(rig):
+    async with contextlib.aclosing(rig.engine.generate(request([1], max_tokens=380))) as chunks:
+        await anext(chunks)
+        await rig.swap()
+        while rig.version not in (await anext(chunks)).versions:
+            pass
+        cost = rig.engine.swap_seconds
+        await asyncio.sleep(0.001)
+        assert rig.engine.swap_seconds == cost > 0
+
+
 async def test_a_cached_prompt_is_computed_again_at_a_new_version(rig):
     one = request(range(50))
     await rig.generate(one)

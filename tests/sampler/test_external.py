@@ -2,26 +2,30 @@
 
 import asyncio
 import contextlib
-import shutil
+import itertools
+import math
+import os
 import sys
-import threading
-from pathlib import Path
+import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
+from tests.support import engine_arrays
 from tests.support.families import FAMILIES
 from tests.support.runs import make_config
 from tests.support.tiny import write_model
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
-from tunix_common.models.tensors import StoredTensors, tensor_shapes
-from tunix_common.weights.pieces import BadWeights
-from tunix_sampler.engines.base import Request
+from tunix_common.models.tensors import StoredTensors
+from tunix_sampler.engines import updates
+from tunix_sampler.engines.base import EngineDead, Request
+from tunix_sampler.engines.external.arrays import EngineState
 from tunix_sampler.engines.external.engine import ExternalEngine
-from tunix_sampler.engines.external.layout import EngineLayout, Parameter
+from tunix_sampler.engines.external.handover import RemoteStaging, serve_staging
 from tunix_sampler.engines.external.settings import with_options
-from tunix_sampler.engines.external.vllm_backend import VllmBackend
 from tunix_sampler.engines.registry import check_installed, make_engine
 from tunix_sampler.engines.updates import one_by_one
 
@@ -32,19 +36,25 @@ class CountingBackend:
     """Says the length of its context, as often as the test allows, and ends by itself after 5."""
 
     def __init__(self, folder):
-        self.parameters = [
-            Parameter(name, shape if "embed" in name else shape[::-1], "float32", 1)
-            for name, shape in tensor_shapes(read_model_config(folder)).items()
-        ]
+        self._folder, model = folder, read_model_config(folder)
+        self.tensors = dict(StoredTensors(folder, model))
+        self.tree = engine_arrays.blank_state(engine_arrays.flat(self.tensors, model, 1))
+        self.room = math.inf
         self.running = set()
+        self.asked = []
         self.allowed = 0
         self.swaps = 0
+        self.may_swap = asyncio.Event()
+        self.may_swap.set()
 
     async def start(self):
-        return self.parameters
+        self._stager = EngineState(self.tree, self._folder, "float32", None, self.room).stager
+        self.late_share = self._stager.late_share
+        return self._stager
 
     async def attempt(self, name, request):
         self.running.add(name)
+        self.asked.append(request.seed)
         try:
             for made in range(min(request.max_tokens, 5)):
                 while name in self.running and not self.allowed:
@@ -57,14 +67,14 @@ class CountingBackend:
             self.running.discard(name)
 
     async def interrupt(self, names):
-        self.running -= set(names)
+        for name in reversed(list(names)):
+            self.running.discard(name)
+            await asyncio.sleep(0.003)
 
-    @contextlib.asynccontextmanager
-    async def stage(self, layout, tensors):
-        yield layout.arrange(tensors, lambda index, array: array)
-
-    async def swap(self, staged):
+    async def swap(self):
         assert not self.running
+        await self.may_swap.wait()
+        self._stager.swap()
         self.swaps += 1
 
 
@@ -73,11 +83,16 @@ async def started(tiny_model, tmp_path):
     backend = CountingBackend(tiny_model)
     engine = ExternalEngine(make_config(tmp_path, tiny_model), backend)
     await engine.start()
-    return engine, backend, dict(StoredTensors(tiny_model, read_model_config(tiny_model)))
+    return engine, backend, backend.tensors
 
 
-def request(max_tokens):
-    return Request(np.zeros(3, np.int32), max_tokens, 1, frozenset(), 0)
+def request(max_tokens, seed=0):
+    return Request(np.zeros(3, np.int32), max_tokens, 1, frozenset(), seed)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
 
 
 async def test_a_reply_goes_on_across_updates_even_while_nobody_reads_it(started):
@@ -90,7 +105,7 @@ async def test_a_reply_goes_on_across_updates_even_while_nobody_reads_it(started
     (last,) = [chunk async for chunk in chunks]
     assert first.tokens + last.tokens == list(range(3, 73))
     assert (set(first.versions), set(last.versions), last.finish) == ({0}, {7}, "length")
-    assert (set(first.logprobs), set(last.logprobs)) == ({-1}, {-2})
+    assert (set(first.logprobs), set(last.logprobs)) == ({0}, {-1})
 
 
 async def test_closing_a_reply_interrupts_the_engine(started):
@@ -102,57 +117,109 @@ async def test_closing_a_reply_interrupts_the_engine(started):
     assert not backend.running
 
 
-@pytest.mark.parametrize("change", [{KEYS: None}, {"extra": np.zeros(1)}, {KEYS: np.zeros((2, 2))}])
-async def test_an_update_with_a_tensor_amiss_changes_nothing(started, change):
+async def test_replies_go_on_at_the_old_version_until_the_last_tensor_has_come(started):
     engine, backend, tensors = started
-    changed = {name: array for name, array in (tensors | change).items() if array is not None}
-    with pytest.raises(BadWeights, match=next(iter(change))):
-        await engine.update(1, one_by_one(changed))
-    assert backend.swaps == 1
+    backend.allowed = 9
+
+    async def arriving():
+        async for named in one_by_one(tensors):
+            yield named
+        assert (await anext(engine.generate(request(3)))).versions == [0] * 3
+
+    await engine.update(1, arriving())
+    assert (await anext(engine.generate(request(3)))).versions == [1] * 3
+
+
+async def test_interrupted_replies_start_again_in_the_order_of_their_arrival(started):
+    engine, backend, tensors = started
+    replies = asyncio.gather(*(anext(engine.generate(request(1, seed))) for seed in range(4)))
+    await until(lambda: len(backend.running) == 4)
+    await engine.update(1, one_by_one(tensors))
+    backend.allowed = 4
+    await replies
+    assert backend.asked == [0, 1, 2, 3] * 2
+
+
+async def test_a_swap_costs_until_the_interrupted_replies_generate_again(started, monkeypatch):
+    engine, backend, tensors = started
+    monkeypatch.setattr(updates, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    backend.allowed = 1
+    chunks = engine.generate(request(3))
+    reply = asyncio.ensure_future(anext(chunks))
+    await until(lambda: not backend.allowed)
+    await engine.update(1, one_by_one(tensors))
+    assert 0 < engine.swap_seconds < engine.swap_seconds
+    backend.allowed = 1
+    await until(lambda: not backend.allowed)
+    assert engine.swap_seconds == engine.swap_seconds > 2
+    backend.allowed = 1
+    await reply
+    await chunks.aclose()
+    await engine.update(2, one_by_one(tensors))
+    assert engine.swap_seconds == 1
+
+
+async def test_a_swap_that_has_begun_is_finished_in_spite_of_a_cancellation(started):
+    engine, backend, tensors = started
+    backend.may_swap.clear()
+    updating = asyncio.create_task(engine.update(1, one_by_one(tensors)))
+    await until(lambda: engine.swap_seconds)
+    updating.cancel()
+    await asyncio.wait([updating])
+    backend.may_swap.set()
+    backend.allowed = 1
+    assert (await anext(engine.generate(request(1)))).versions == [1]
+
+
+async def test_a_lack_of_room_is_logged_once(tiny_model, tmp_path, caplog):
+    backend = CountingBackend(tiny_model)
+    backend.room = 0
+    engine = ExternalEngine(make_config(tmp_path, tiny_model), backend)
+    await engine.start()
+    await engine.update(1, one_by_one(backend.tensors))
+    assert caplog.text.count("uploads 100% of the model while generation is paused") == 1
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda known: known[1:], "no place for the tensor"),
-        (lambda known: [*known, Parameter("model.new.scale", (1,), "float32", 1)], "model.new"),
-        (lambda known: [p._replace(shape=(3, 3)) if p.name == KEYS else p for p in known], KEYS),
+        (lambda tree: tree.pop(KEYS), f"no place for the tensor {KEYS}"),
+        (lambda tree: tree.update({"model.new.scale": tree[KEYS]}), "model.new"),
+        (lambda tree: tree.update({KEYS: tree[KEYS].T}), KEYS),
     ],
 )
 async def test_a_model_that_is_not_accounted_for_is_refused(tiny_model, tmp_path, change, message):
     backend = CountingBackend(tiny_model)
-    backend.parameters = change(backend.parameters)
+    change(backend.tree)
     with pytest.raises(InputError, match=message):
         await ExternalEngine(make_config(tmp_path, tiny_model), backend).start()
 
 
-async def test_replies_go_on_while_vllms_staged_files_are_removed(
-    tiny_model, tmp_path, monkeypatch
-):
-    threads, remove = [], shutil.rmtree
-
-    def noting(*arguments, **named):
-        threads.append(threading.current_thread())
-        remove(*arguments, **named)
-
-    monkeypatch.setattr(shutil, "rmtree", noting)
-    keys = np.ones((32, 64), np.float32)
-    parameters = [Parameter(KEYS, (64, 32), "float32", 1)]
-    layout = EngineLayout(parameters, {KEYS: keys.shape}, read_model_config(tiny_model))
-    async with VllmBackend(make_config(tmp_path, tiny_model)).stage(layout, {KEYS: keys}) as folder:
-        assert np.fromfile(f"{folder}/0", np.float32).sum() == keys.size
-    assert not await asyncio.to_thread(Path(folder).exists)
-    assert threads and threading.current_thread() not in threads
+def test_the_handover_is_exact_and_keeps_no_file(monkeypatch):
+    staged, remote = [], RemoteStaging()
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with remote.listening() as path:
+            assert os.stat(os.path.dirname(path)).st_mode & 0o077 == 0
+            serve_staging(path, SimpleNamespace(stage=lambda *given: staged.append(given)))
+        tensor = np.random.default_rng(0).normal(size=(999, 1001)).astype(bfloat16)
+        remote.stage(3, KEYS, tensor)
+        assert not os.listdir(folder)
+    ((number, name, arrived),) = staged
+    assert (number, name, arrived.dtype) == (3, KEYS, bfloat16)
+    assert np.array_equal(arrived, tensor)
 
 
-def test_heads_are_repeated_and_padded_as_the_engine_holds_them(tiny_model):
-    keys = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
-    parameter = Parameter(KEYS.replace("weight", "kernel"), (64, 4, 128), "float32", 1)
-    layout = EngineLayout([parameter], {KEYS: keys.shape}, read_model_config(tiny_model))
-    array = layout.arrange({KEYS: keys}, lambda index, array: array)[0]
-    for head in range(4):
-        assert np.array_equal(array[:, head, :16], keys[head // 2 * 16 :][:16].T)
-    assert not array[..., 16:].any()
+def test_an_engine_that_cannot_stage_counts_as_dead(caplog):
+    def stage(number, name, tensor):
+        raise MemoryError("the device is full")
+
+    remote = RemoteStaging()
+    with remote.listening() as path:
+        serve_staging(path, SimpleNamespace(stage=stage))
+    with pytest.raises(EngineDead):
+        remote.stage(1, KEYS, np.zeros(1))
+    assert "the device is full" in caplog.text
 
 
 @pytest.mark.parametrize(("engine", "command"), [("vllm", r"\[vllm\]"), ("sglang", "sglang-jax")])

@@ -11,10 +11,13 @@ import jax
 import numpy as np
 
 from tunix_common.config import load_run_file
+from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import sampler_placement
 from tunix_common.models.slices import find_slice
+from tunix_common.models.tensors import tensor_shapes
 from tunix_common.prefix_tree import build_tree
+from tunix_sampler.engines.assembly import Assembler
 from tunix_sampler.engines.embedded.attention import make_tiles
 from tunix_sampler.engines.embedded.programs import DecodePrograms
 from tunix_trainer.planning.absent_devices import absent_devices
@@ -37,7 +40,7 @@ def compile_for(tpu, config):
     )
     uniforms = like(np.zeros((TOKENS, 2), np.float32))
 
-    programs.orient.lower(programs.stored_layer).compile()
+    Assembler(programs.recipes().values(), tensor_shapes(model), placement.dtype, LoraConfig())
     programs.embed.lower(programs.ends, ints).compile()
     layer = programs.apply_layer.lower(
         programs.layer, x, programs.cache, like(np.True_), ints, ints, tiles

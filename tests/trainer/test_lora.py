@@ -28,7 +28,6 @@ from tunix_common.models.decoder import Linear, bind
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
-from tunix_sampler.engines.lora import LoraEngine
 from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export, export_adapter
@@ -148,9 +147,7 @@ def test_exports_hold_the_merged_model_or_the_adapter_and_never_both(trained, tm
 async def test_sampler_and_trainer_agree_in_bfloat16(tmp_path):
     train = {"lora": LORA, "learning_rate": 0.02}
     trained = Trained(tmp_path, train, precision="bfloat16", sampler={"max_sequences": 4})
-    engine = LoraEngine(
-        EmbeddedEngine(trained.config), trained.config.model, trained.config.train.lora
-    )
+    engine = EmbeddedEngine(trained.config)
     assert engine.shapes == {name: tensor.shape for name, tensor in trained.adapter().items()}
     await engine.start()
 

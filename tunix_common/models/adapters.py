@@ -1,16 +1,20 @@
-"""A LoRA adapter as NumPy tensors, and how it is merged into the base model.
+"""A LoRA adapter's tensors, and how they are merged into the base model.
 
 A matrix W [outputs, inputs] becomes W + scale * B @ A, with A [rank, inputs] and B [outputs, rank].
+W is rounded to the adapter's precision before the sum, which is in float32, and the result after it.
+The trainer rounds in the same way, so both compute with the same weights.
 """
 
 from collections.abc import Iterator, Mapping
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tunix_common.config.lora import LoraConfig
 
 
-def _factors(matrix: str) -> tuple[str, str]:
+def factor_names(matrix: str) -> tuple[str, str]:
     """The names of A and B."""
     module = matrix.removesuffix(".weight")
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
@@ -23,17 +27,20 @@ def adapter_shapes(
     shapes: dict[str, tuple[int, ...]] = {}
     for name, shape in model.items():
         if name.endswith(tuple(f".{target}.weight" for target in lora.targets)):
-            a, b = _factors(name)
+            a, b = factor_names(name)
             shapes[a], shapes[b] = (lora.rank, shape[1]), (shape[0], lora.rank)
     return shapes
 
 
-class Merged(Mapping[str, np.ndarray]):
-    """The base model's tensors with a LoRA adapter merged in, each computed when it is read.
+def merge_on_device(base: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    """For the samplers. All three arrays are in the precision that they serve."""
+    exact = "highest" if base.dtype == jnp.float32 else None
+    update = jnp.matmul(b, a, precision=exact, preferred_element_type=jnp.float32)
+    return (base + scale * update).astype(base.dtype)
 
-    The base weight is rounded to the adapter's precision before the sum, and the result after it.
-    The trainer rounds in the same way, so both compute with the same weights.
-    """
+
+class Merged(Mapping[str, np.ndarray]):
+    """For an export: the base model's tensors with an adapter, each merged when it is read."""
 
     def __init__(
         self, base: Mapping[str, np.ndarray], adapter: Mapping[str, np.ndarray], lora: LoraConfig
@@ -43,7 +50,7 @@ class Merged(Mapping[str, np.ndarray]):
         self._scale = lora.scale
 
     def __getitem__(self, name: str) -> np.ndarray:
-        a, b = _factors(name)
+        a, b = factor_names(name)
         if a not in self._adapter:
             return self._base[name]
         dtype = self._adapter[a].dtype

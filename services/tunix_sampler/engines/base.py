@@ -54,7 +54,7 @@ class Engine(Protocol):
     """
 
     shapes: Mapping[str, tuple[int, ...]]
-    """The tensors that an update must have."""
+    """The tensors that an update must have: with LoRA, the adapter's."""
 
     @property
     def swap_seconds(self) -> float:
@@ -76,5 +76,6 @@ class Engine(Protocol):
         """Stages each tensor while it serves, and swaps once they end. Returns when they serve.
 
         The arrays are only read, and are not kept. If `tensors` raises, the call is cancelled, or
-        it raises BadWeights, then nothing has changed and what was staged is freed.
+        it raises BadWeights, then nothing has changed and what was staged is freed. Only a swap
+        that has already begun goes through in spite of a cancellation.
         """

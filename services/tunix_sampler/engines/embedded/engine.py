@@ -10,12 +10,12 @@ from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.placement import sampler_placement
-from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.runtime.memory import release_freed_memory
 from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.embedded.runner import DeviceWeights, Runner
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
-from tunix_sampler.engines.updates import SwapTimer, checked
+from tunix_sampler.engines.staging import Stager
+from tunix_sampler.engines.updates import SwapTimer, Updater, update_shapes
 
 # A reply is streamed in chunks, so that losing the sampler loses only its last few tokens.
 _CHUNK_TOKENS = 64
@@ -31,30 +31,35 @@ class EmbeddedEngine:
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._model = read_model_config(model_folder(config.model))
-        self.shapes: Mapping[str, tuple[int, ...]] = tensor_shapes(self._model)
+        self.shapes: Mapping[str, tuple[int, ...]] = update_shapes(config)
         self._version = 0
         self._weights: DeviceWeights
         self._outboxes: dict[Sequence, asyncio.Queue[Chunk]] = {}
         self._between_steps = asyncio.Lock()
         self._work = asyncio.Event()
-        self._swap = SwapTimer()
+        self._swap_timer = SwapTimer()
 
     @property
     def swap_seconds(self) -> float:
-        return self._swap.seconds
+        return self._swap_timer.seconds
 
     async def start(self) -> None:
         await asyncio.to_thread(self._load)
 
     def _load(self) -> None:
         keep_compilations()
-        tensors = StoredTensors(model_folder(self._config.model, weights=True), self._model)
+        folder = model_folder(self._config.model, weights=True)
         sampler = self._config.sampler
         cache_tokens = sampler.cache_tokens or 16 * self._config.rollout.max_episode_tokens
         placement = sampler_placement(self._config, self._model, jax.local_devices())
         self._runner = Runner(self._model, placement, cache_tokens, sampler.max_sequences)
         self._scheduler = Scheduler(cache_tokens, sampler.max_sequences, self._runner.step_tokens)
-        self._weights = self._runner.place(tensors)
+        self._stager = Stager(
+            self._runner.recipes, folder, placement.dtype, self._config.train.lora
+        )
+        self._stager.load({})
+        self._updater = Updater(self.shapes, self._stager, self._swap)
+        self._weights = DeviceWeights.of(self._stager.arrays)
         self._runner.warm_up(self._weights)
         release_freed_memory()
 
@@ -71,7 +76,7 @@ class EmbeddedEngine:
         tokens, logprobs = await asyncio.to_thread(self._runner.run, self._weights, plan)
         self._scheduler.record(plan, tokens, logprobs, self._version)
         for sequence in plan.sampling:
-            self._swap.resumed(sequence)
+            self._swap_timer.resumed(sequence)
             chunk = sequence.chunk
             if not sequence.cancelled and (chunk.finish or len(chunk.tokens) == _CHUNK_TOKENS):
                 self._outboxes[sequence].put_nowait(chunk)
@@ -88,15 +93,17 @@ class EmbeddedEngine:
             yield chunk
         finally:
             sequence.cancelled = True
-            self._swap.resumed(sequence)
+            self._swap_timer.resumed(sequence)
             del self._outboxes[sequence]
 
     async def update(self, version: int, tensors: Tensors) -> None:
-        whole = {name: tensor async for name, tensor in checked(tensors, self.shapes)}
-        weights = await asyncio.to_thread(self._runner.place, whole)
-        async with self._between_steps:
-            self._swap.paused(s for s in self._scheduler.running if not s.cancelled)
-            self._weights, self._version = weights, version
-            self._scheduler.cache.computed[:] = False
-            self._swap.switched()
+        await self._updater.update(version, tensors)
         await asyncio.to_thread(release_freed_memory)
+
+    async def _swap(self, version: int) -> None:
+        async with self._between_steps:
+            self._swap_timer.paused(s for s in self._scheduler.running if not s.cancelled)
+            await asyncio.to_thread(self._stager.swap)
+            self._weights, self._version = DeviceWeights.of(self._stager.arrays), version
+            self._scheduler.cache.computed[:] = False
+            self._swap_timer.switched()

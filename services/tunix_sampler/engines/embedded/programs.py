@@ -14,7 +14,8 @@ from jax import Array
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Layer, Params, bind, shapes_of
 from tunix_common.models.placement import TENSOR, Placement, shardings_of
-from tunix_common.models.tensors import LAYERS
+from tunix_common.models.tensors import LAYERS, tensor_names
+from tunix_sampler.engines.assembly import Recipe
 from tunix_sampler.engines.embedded.attention import Tiles, attend_to_cache
 from tunix_sampler.engines.embedded.cpu_decoder import CpuDecoder, cpu_layer
 from tunix_sampler.engines.embedded.sampling import sample
@@ -44,18 +45,13 @@ class DecodePrograms:
         self.ends = placement.place(ends, dtype)
         """The embedding, the last norm and the head."""
         self.layer = placement.place(shapes_of(Layer(config)), dtype)
-        """A layer as a TPU holds it."""
-        self.stored_layer = {param: placement.transposed(s) for param, s in self.layer.items()}
-        """A layer as it arrives, in Hugging Face's orientation, and as a CPU holds it."""
+        """A layer as a TPU holds it. A CPU keeps Hugging Face's orientation."""
         # Padding writes to the extra slot.
         shape = (config.kv_heads, cache_tokens + 1, config.head_size)
         self.cache = (jax.ShapeDtypeStruct(shape, dtype, sharding=placement.sharding(TENSOR)),) * 2
 
         self.empty_cache = jax.jit(
             lambda: jax.tree.map(jnp.zeros_like, self.cache), out_shardings=shardings_of(self.cache)
-        )
-        self.orient = jax.jit(
-            lambda layer: jax.tree.map(jnp.transpose, layer), out_shardings=shardings_of(self.layer)
         )
         self.embed = jax.jit(
             lambda ends, tokens: bind(self._decoder, ends).embed(tokens, dtype),
@@ -68,6 +64,19 @@ class DecodePrograms:
         )
         self.pick = jax.jit(lambda x, picks: x[picks], out_shardings=replicated)
         self.sample = jax.jit(self._sample, out_shardings=replicated)
+
+    def recipes(self) -> dict[tuple[int | None, str], Recipe]:
+        """How each array is made, by its layer (None for the ends) and its parameter's name."""
+        placement = self._placement
+        recipes: dict[tuple[int | None, str], Recipe] = {
+            (None, param): Recipe(tuple(tensor_names(param, self._config)), shape, transposed=False)
+            for param, shape in self.ends.items()
+        }
+        for param, shape in self.layer.items():
+            target = shape if placement.on_tpu else placement.transposed(shape)
+            for layer, name in enumerate(tensor_names(LAYERS + param, self._config)):
+                recipes[layer, param] = Recipe((name,), target, transposed=placement.on_tpu)
+        return recipes
 
     def _apply_layer(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import numpy as np
@@ -10,7 +11,6 @@ from jax import Array
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
 from tunix_common.models.placement import Placement
-from tunix_common.models.tensors import LAYERS, tensor_names
 from tunix_common.prefix_tree import build_tree
 from tunix_sampler.engines.embedded.attention import NARROW, WIDE, make_tiles
 from tunix_sampler.engines.embedded.programs import DecodePrograms
@@ -27,6 +27,15 @@ class DeviceWeights:
     ends: Params
     """The embedding, the last norm and the head."""
     layers: list[Params]
+
+    @classmethod
+    def of(cls, arrays: Mapping[tuple[int | None, str], Array]) -> Self:
+        """Groups arrays that have the keys of `DecodePrograms.recipes`."""
+        groups: dict[int | None, dict[str, Array]] = {}
+        for (layer, param), array in arrays.items():
+            groups.setdefault(layer, {})[param] = array
+        ends = groups.pop(None)
+        return cls(ends, [groups[layer] for layer in range(len(groups))])
 
 
 class Runner:
@@ -45,31 +54,12 @@ class Runner:
         self._draws = _compiled_size(max_sequences)
         self.step_tokens = max(2 * self._draws, _LEAST_STEP_TOKENS)
         self._programs = DecodePrograms(config, placement, cache_tokens)
+        self.recipes = self._programs.recipes()
         self._cache = [self._programs.empty_cache() for _ in range(config.layers)]
         self._windowed = [
             jax.device_put(np.bool_(config.is_windowed(layer)), placement.replicated)
             for layer in range(config.layers)
         ]
-
-    def place(self, tensors: Mapping[str, np.ndarray]) -> DeviceWeights:
-        """Puts a version on the devices, a tensor at a time. This can run beside a step."""
-        programs = self._programs
-
-        def put(shapes: Mapping[str, jax.ShapeDtypeStruct], prefix: str, layer: int) -> Params:
-            placed = {}
-            for param, shape in shapes.items():
-                tensor = tensors[tensor_names(prefix + param, self._config)[layer]]
-                placed[param] = jax.device_put(
-                    tensor.astype(shape.dtype, copy=False), shape.sharding
-                )
-            return placed
-
-        def put_layer(layer: int) -> Params:
-            stored = put(programs.stored_layer, LAYERS, layer)
-            return programs.orient(stored) if self._placement.on_tpu else stored
-
-        layers = [jax.block_until_ready(put_layer(layer)) for layer in range(self._config.layers)]
-        return DeviceWeights(jax.block_until_ready(put(programs.ends, "", 0)), layers)
 
     def warm_up(self, weights: DeviceWeights) -> None:
         nothing = np.zeros(0, np.int32)

@@ -1,36 +1,36 @@
-"""Lists and replaces the arrays of an engine's model, in the process that holds the devices."""
+"""Replaces the arrays of an external engine's model, in the process that holds the devices."""
 
-from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from tunix_sampler.engines.external.layout import Parameter
-
-
-def list_parameters(state: Any) -> list[Parameter]:
-    """One for each leaf of a tree of arrays, in order."""
-    return [
-        Parameter(
-            jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"),
-            leaf.shape,
-            str(leaf.dtype),
-            leaf.shape[-1] // leaf.sharding.shard_shape(leaf.shape)[-1] if leaf.size > 1 else 1,
-        )
-        for path, leaf in jax.tree.leaves_with_path(state)
-    ]
+from tunix_common.config.lora import LoraConfig
+from tunix_common.models.config import read_model_config
+from tunix_sampler.engines.external.layout import EngineLayout
+from tunix_sampler.engines.staging import Stager
 
 
-def replace_leaves(leaves: Sequence[jax.Array], arrays: Mapping[int, np.ndarray]) -> list[Any]:
-    """Puts `arrays` on the devices in place of the leaves at those indices.
+class EngineState:
+    """An engine's tree of arrays, whose weights a `Stager` has taken over.
 
-    Each old leaf is freed before its replacement is placed, because the KV cache leaves no room for
-    both.
+    The engine has loaded the run's model itself. The constructor loads it again, so that the join
+    check also tests our mapping of tensors to arrays. It raises BadWeights if that has a gap.
     """
-    replaced = list(leaves)
-    for index, array in arrays.items():
-        sharding = leaves[index].sharding
-        leaves[index].delete()
-        replaced[index] = jax.device_put(array, sharding)
-    return jax.block_until_ready(replaced)
+
+    def __init__(
+        self, tree: Any, folder: Path, precision: str, lora: LoraConfig | None, room: float
+    ) -> None:
+        recipes = EngineLayout(read_model_config(folder)).recipes(tree)
+        self._leaves, self._structure = jax.tree.flatten(tree)
+        self.stager = Stager(recipes, folder, precision, lora, room)
+        self.stager.load({index: self._leaves[index] for index in recipes})
+
+    @property
+    def leaves(self) -> list[jax.Array]:
+        """As they are since the last swap."""
+        return [self.stager.arrays.get(index, leaf) for index, leaf in enumerate(self._leaves)]
+
+    @property
+    def tree(self) -> Any:
+        return jax.tree.unflatten(self._structure, self.leaves)

@@ -6,25 +6,21 @@ with its reply so far. So one attempt at a reply sees one version, and a reply m
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.models.config import read_model_config
-from tunix_common.models.hub import model_folder
-from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import Chunk, Request, Tensors
-from tunix_sampler.engines.external.layout import EngineLayout, Parameter
-from tunix_sampler.engines.updates import SwapTimer, checked, one_by_one
+from tunix_sampler.engines.updates import Staging, SwapTimer, Updater, update_shapes
 
 _CHUNK_TOKENS = 64
 _log = logging.getLogger(__name__)
@@ -39,8 +35,11 @@ class Backend(Protocol):
     An attempt is one request to the backend, and runs under one version of the weights.
     """
 
-    async def start(self) -> Sequence[Parameter]:
-        """Returns every array in the engine's model."""
+    late_share: float
+    """Once started: the share of the model that it has no room to stage, and uploads in a swap."""
+
+    async def start(self) -> Staging:
+        """Starts the engine at version 0. Raises BadWeights if it could not take updates."""
 
     async def watch(self) -> None:
         """Raises EngineDead once the engine has died."""
@@ -51,12 +50,7 @@ class Backend(Protocol):
     async def interrupt(self, names: Collection[str]) -> None:
         """Makes these attempts end soon. One that is only just starting may be missed."""
 
-    def stage(
-        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
-    ) -> AbstractAsyncContextManager[Any]:
-        """Prepares new weights while the engine serves."""
-
-    async def swap(self, staged: Any) -> None:
+    async def swap(self) -> None:
         """With no attempt running: puts the staged weights in place, and drops the cache."""
 
 
@@ -66,59 +60,65 @@ class ExternalEngine:
     def __init__(self, config: RunConfig, backend: Backend) -> None:
         self._config = config
         self._backend = backend
-        self._model = read_model_config(model_folder(config.model))
-        self.shapes: Mapping[str, tuple[int, ...]] = tensor_shapes(self._model)
-        self._layout: EngineLayout
+        self.shapes: Mapping[str, tuple[int, ...]] = update_shapes(config)
+        self._updater: Updater
         self._version = 0
-        self._serving = asyncio.Event()
         self._attempts: dict[str, asyncio.Task[None]] = {}
-        self._swap = SwapTimer()
-        self._generating: set[object] = set()
-        """The replies that have begun, which a swap would interrupt."""
+        self._arrivals = itertools.count()
+        """Numbers the replies."""
+        self._begun: set[int] = set()
+        """The replies that have a token, as opposed to those in the backend's queue."""
+        self._paused = False
+        self._held: dict[int, asyncio.Event] = {}
+        """The replies that wait for the pause to end."""
+        self._swap_timer = SwapTimer()
 
     @property
     def swap_seconds(self) -> float:
-        return self._swap.seconds
+        return self._swap_timer.seconds
 
     async def start(self) -> None:
-        folder = await asyncio.to_thread(model_folder, self._config.model, weights=True)
-        tensors = StoredTensors(folder, self._model)
         try:
-            self._layout = EngineLayout(await self._backend.start(), self.shapes, self._model)
-            # The engine has already loaded these weights itself. Loading them again through
-            # `update` means that the join check also tests our mapping of tensors to its arrays.
-            await self.update(0, one_by_one(tensors))
+            staging = await self._backend.start()
         except BadWeights as error:
             raise InputError(
                 f"sampler.engine: {self._config.sampler.engine} cannot take this model's weights: "
                 f"{error}. Use `jax`, or leave out any option that changes the model."
             ) from error
+        self._updater = Updater(self.shapes, staging, self._swap)
+        if self._backend.late_share:
+            _log.warning(
+                "the devices have no room for a second copy of the weights, so each update uploads "
+                "%.0f%% of the model while generation is paused. To avoid that, give each sampler "
+                "more devices (sampler.tensor_parallel)",
+                100 * self._backend.late_share,
+            )
 
     async def run(self) -> None:
         await self._backend.watch()
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        key = object()
+        number = next(self._arrivals)
         try:
-            async with contextlib.aclosing(self._reply(request, key)) as chunks:
+            async with contextlib.aclosing(self._reply(request, number)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         finally:
-            self._generating.discard(key)
-            self._swap.resumed(key)
+            self._begun.discard(number)
+            self._swap_timer.resumed(number)
 
-    async def _reply(self, request: Request, key: object) -> AsyncGenerator[Chunk, None]:
+    async def _reply(self, request: Request, number: int) -> AsyncGenerator[Chunk, None]:
         reply: list[int] = []
         chunk, waited = Chunk(), 0.0
         while True:
             start = time.monotonic()
-            while not self._serving.is_set():
-                await self._serving.wait()
+            while self._paused:
+                await self._held.setdefault(number, asyncio.Event()).wait()
             waited += time.monotonic() - start
             prompt = np.concatenate([request.prompt, np.array(reply, np.int32)])
             rest = replace(request, prompt=prompt, max_tokens=request.max_tokens - len(reply))
             version = self._version
-            async with contextlib.aclosing(self._attempt(rest, key)) as sampled:
+            async with contextlib.aclosing(self._attempt(rest, number)) as sampled:
                 async for token, logprob in sampled:
                     reply.append(token)
                     chunk.tokens.append(token)
@@ -132,14 +132,14 @@ class ExternalEngine:
                     if len(chunk.tokens) == _CHUNK_TOKENS:
                         yield chunk
                         chunk = Chunk()
-            if len(prompt) == len(request.prompt) + len(reply) and self._no_update_since(version):
+            if len(prompt) == len(request.prompt) + len(reply) and self._no_swap_since(version):
                 raise RuntimeError("the engine ended a request without a token")
 
-    def _no_update_since(self, version: int) -> bool:
-        """Whether no update has begun since the engine was at this version."""
-        return self._serving.is_set() and self._version == version
+    def _no_swap_since(self, version: int) -> bool:
+        """Whether no swap has begun since the engine was at this version."""
+        return not self._paused and self._version == version
 
-    async def _attempt(self, request: Request, key: object) -> AsyncGenerator[Sampled, None]:
+    async def _attempt(self, request: Request, number: int) -> AsyncGenerator[Sampled, None]:
         """Yields one attempt's tokens.
 
         A separate task reads from the backend, so a slow caller cannot hold up a weight update.
@@ -152,9 +152,9 @@ class ExternalEngine:
             try:
                 async for part in self._backend.attempt(name, request):
                     parts.put_nowait(part)
-                    if part and wanted and self._serving.is_set():
-                        self._generating.add(key)
-                        self._swap.resumed(key)
+                    if part and wanted and not self._paused:
+                        self._begun.add(number)
+                        self._swap_timer.resumed(number)
                     if not wanted:
                         await self._backend.interrupt([name])
             finally:
@@ -173,17 +173,20 @@ class ExternalEngine:
                 await self._backend.interrupt([name])
 
     async def update(self, version: int, tensors: Tensors) -> None:
-        whole = {name: tensor async for name, tensor in checked(tensors, self.shapes)}
-        async with self._backend.stage(self._layout, whole) as staged:
-            start = time.monotonic()
-            self._serving.clear()
-            self._swap.paused(self._generating)
-            while self._attempts:
-                running = dict(self._attempts)
-                await self._backend.interrupt(running.keys())
-                await asyncio.wait(running.values(), timeout=0.1)
-            await self._backend.swap(staged)
-            self._version = version
-            self._serving.set()
-            self._swap.switched()
-            _log.info("generation paused for %.2f s", time.monotonic() - start)
+        await self._updater.update(version, tensors)
+
+    async def _swap(self, version: int) -> None:
+        start = time.monotonic()
+        self._paused = True
+        self._swap_timer.paused(self._begun)
+        while self._attempts:
+            running = dict(self._attempts)
+            await self._backend.interrupt(running.keys())
+            await asyncio.wait(running.values(), timeout=0.1)
+        await self._backend.swap()
+        self._version, self._paused = version, False
+        # Oldest first, or replies that were only queued could take the places of interrupted ones.
+        for number in sorted(self._held):
+            self._held.pop(number).set()
+        self._swap_timer.switched()
+        _log.info("generation paused for %.2f s", time.monotonic() - start)

@@ -1,11 +1,10 @@
 """SGLang-Jax, in this process: it has no call for new weights, so we replace its arrays."""
 
 import asyncio
-import contextlib
 import secrets
 import signal
 import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import jax
@@ -15,10 +14,11 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
-from tunix_sampler.engines.external.arrays import list_parameters, replace_leaves
+from tunix_sampler.engines.external.arrays import EngineState
 from tunix_sampler.engines.external.engine import Sampled
-from tunix_sampler.engines.external.layout import EngineLayout, Parameter
 from tunix_sampler.engines.external.settings import on_cpu, precision, with_options
+from tunix_sampler.engines.staging import room_for_updates
+from tunix_sampler.engines.updates import Staging
 
 # SGLang-Jax reserves this many positions of its context length for itself.
 _RESERVED_TOKENS = 8
@@ -31,7 +31,7 @@ class SglangBackend:
     """The `Backend` for SGLang-Jax, whose scheduler runs in threads of the sampler's process.
 
     SGLang-Jax expects a process of its own, so `_launch` patches its signal handling, its logging
-    and its idle loop.
+    and its idle loop, as well as the size of its KV cache.
     """
 
     def __init__(self, config: RunConfig) -> None:
@@ -39,8 +39,11 @@ class SglangBackend:
         self._manager: Any
         self._runner: Any
         self._listening: asyncio.Task[None]
+        self._room: int
+        self._state: EngineState
+        self.late_share = 0.0
 
-    async def start(self) -> Sequence[Parameter]:
+    async def start(self) -> Staging:
         loop = asyncio.get_running_loop()
         failed = asyncio.Event()
         # SGLang-Jax's threads report an error by sending SIGQUIT.
@@ -53,9 +56,16 @@ class SglangBackend:
         loop.add_signal_handler(signal.SIGQUIT, self._listening.cancel)
         if failed.is_set():
             self._listening.cancel()
-        runner = self._runner
-        state = jax.tree.unflatten(runner._model_state_def, runner.model_state_leaves)
-        return list_parameters(state)
+        await asyncio.to_thread(self._take_over_weights)
+        self.late_share = self._state.stager.late_share
+        return self._state.stager
+
+    def _take_over_weights(self) -> None:
+        config, runner = self._config, self._runner
+        tree = jax.tree.unflatten(runner._model_state_def, runner.model_state_leaves)
+        folder = model_folder(config.model, weights=True)
+        self._state = EngineState(tree, folder, precision(config), config.train.lora, self._room)
+        runner.model_state_leaves = self._state.leaves
 
     def _launch(self) -> None:
         import psutil
@@ -69,6 +79,9 @@ class SglangBackend:
         # another thread, so that the main one can answer health checks while the engine compiles.
         engine._set_envs_and_config = lambda arguments: None
         self._mend_llama3_rotary()
+        self._leave_room_for_updates()
+        if on_cpu():
+            _mend_shared_buffer()
         launched = engine.Engine(server_args=ServerArgs(**self._options(ServerArgs)))
         scheduler = launched.scheduler_info["scheduler"]
         self._manager = launched.tokenizer_manager
@@ -84,6 +97,20 @@ class SglangBackend:
             time.sleep(_IDLE_SECONDS)
 
         scheduler.on_idle = rest
+
+    def _leave_room_for_updates(self) -> None:
+        """Takes the room to stage an update out of what `mem_fraction_static` leaves for the cache."""
+        from sgl_jax.srt.model_executor.model_runner import ModelRunner
+
+        after_weights = ModelRunner._profile_available_bytes
+
+        def for_cache(runner: Any, total: int) -> int:
+            free = after_weights(runner, total)
+            longest = runner._compute_cell_size() * runner.model_config.context_len
+            self._room = room_for_updates(runner.model_state_leaves, free, longest)
+            return int(free - self._room)
+
+        ModelRunner._profile_available_bytes = for_cache
 
     def _mend_llama3_rotary(self) -> None:
         """Fixes a bug: SGLang-Jax defines Llama 3's scaled frequencies, but uses unscaled ones."""
@@ -109,6 +136,8 @@ class SglangBackend:
         if on_cpu():
             cache_tokens = config.sampler.cache_tokens or 16 * config.rollout.max_episode_tokens
             usual |= {"disable_precompile": True, "page_size": 1, "max_total_tokens": cache_tokens}
+            # Its attention for a CPU cannot write to the separate cache for sliding windows.
+            usual["disable_hybrid_swa_memory"] = True
         fixed = {
             "model_path": str(model_folder(config.model, weights=True)),
             "dtype": precision(config),
@@ -159,13 +188,7 @@ class SglangBackend:
         for name in names:
             self._manager.abort_request(name)
 
-    @contextlib.asynccontextmanager
-    async def stage(
-        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
-    ) -> AsyncIterator[dict[int, np.ndarray]]:
-        yield await asyncio.to_thread(layout.arrange, tensors, lambda index, array: array)
-
-    async def swap(self, staged: dict[int, np.ndarray]) -> None:
+    async def swap(self) -> None:
         # The flush is refused until the last batch is done, so its success also shows that the old
         # arrays are no longer in use.
         deadline = time.monotonic() + _FLUSH_SECONDS
@@ -173,5 +196,17 @@ class SglangBackend:
             if time.monotonic() > deadline:
                 raise EngineDead("SGLang-Jax did not drop its prefix cache")
             await asyncio.sleep(_IDLE_SECONDS)
-        leaves = self._runner.model_state_leaves
-        self._runner.model_state_leaves = await asyncio.to_thread(replace_leaves, leaves, staged)
+        await asyncio.to_thread(self._state.stager.swap)
+        self._runner.model_state_leaves = self._state.leaves
+
+
+def _mend_shared_buffer() -> None:
+    """Fixes a bug: SGLang-Jax lists a step's cache slots in the array that the last step still reads.
+
+    A CPU device shares an array with the host if it happens to be aligned. Sequences would then
+    attend to one another's tokens.
+    """
+    from sgl_jax.srt.managers.schedule_batch import ScheduleBatch
+
+    list_slots = ScheduleBatch._merge_cache_loc
+    ScheduleBatch._merge_cache_loc = lambda *given, **named: list_slots(*given, **named).copy()

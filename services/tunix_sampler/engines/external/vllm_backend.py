@@ -1,24 +1,20 @@
 """vLLM on TPU. Its engine core has a process of its own, and this one touches no device."""
 
 import asyncio
-import contextlib
 import os
 import secrets
-import shutil
-import tempfile
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import AsyncIterator, Collection
 from typing import Any
-
-import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.models.hub import model_folder
+from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.engine import Sampled
-from tunix_sampler.engines.external.layout import EngineLayout, Parameter
+from tunix_sampler.engines.external.handover import RemoteStaging
 from tunix_sampler.engines.external.settings import precision, with_options
+from tunix_sampler.engines.updates import Staging
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,25 +26,35 @@ _ENVIRONMENT = {
 class VllmBackend:
     """The `Backend` for vLLM.
 
-    New weights reach vLLM's process as files in a temporary folder, which
-    `vllm_worker.WeightsExtension` loads there.
+    New weights reach vLLM's process through `handover`, and `vllm_worker.WeightsExtension` swaps
+    them in.
     """
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._llm: Any
+        self.late_share = 0.0
 
-    async def start(self) -> Sequence[Parameter]:
+    async def start(self) -> Staging:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         self._llm = await asyncio.to_thread(self._launch)
-        listed = await self._llm.collective_rpc("tunix_parameters")
-        if len(listed) > 1:
+        config, lora = self._config, self._config.train.lora
+        folder = await asyncio.to_thread(model_folder, config.model, weights=True)
+        problems = await self._llm.collective_rpc(
+            "tunix_load", args=(str(folder), precision(config), lora.model_dump() if lora else None)
+        )
+        if len(problems) > 1:
             raise InputError(
                 "sampler.options: a vLLM sampler must have one worker, on one host. For more "
                 "devices, raise sampler.tensor_parallel or sampler.replicas."
             )
-        return [Parameter(*fields) for fields in listed[0]]
+        if problems[0]:
+            raise BadWeights(problems[0])
+        staging = RemoteStaging()
+        with staging.listening() as path:
+            (self.late_share,) = await self._llm.collective_rpc("tunix_connect", args=(path,))
+        return staging
 
     def _launch(self) -> Any:
         from vllm.engine.arg_utils import AsyncEngineArgs
@@ -114,26 +120,10 @@ class VllmBackend:
     async def interrupt(self, names: Collection[str]) -> None:
         await self._llm.abort(list(names))
 
-    @contextlib.asynccontextmanager
-    async def stage(
-        self, layout: EngineLayout, tensors: Mapping[str, np.ndarray]
-    ) -> AsyncIterator[str]:
-        folder = tempfile.mkdtemp(prefix="tunix-weights-")
-
-        def write(index: int, array: np.ndarray) -> None:
-            Path(folder, str(index)).write_bytes(array.reshape(-1).view(np.uint8).data)
-
-        try:
-            await asyncio.to_thread(layout.arrange, tensors, write)
-            yield folder
-        finally:
-            # Freeing gigabytes takes a while, and the interrupted replies are waiting to go on.
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-
-    async def swap(self, staged: str) -> None:
+    async def swap(self) -> None:
         # Never mode="keep": with a cleared cache, it turns each request's last token into id 0.
         await self._llm.pause_generation(mode="abort", clear_cache=False)
-        await self._llm.collective_rpc("tunix_load", args=(staged,))
+        await self._llm.collective_rpc("tunix_swap")
         if not await self._llm.reset_prefix_cache():
             raise EngineDead("vLLM did not drop its prefix cache")
         await self._llm.resume_generation()
