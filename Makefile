@@ -52,17 +52,23 @@ ENGINE_TESTS = tests/support/offline.sh $(BIN)/pytest -m '' --timeout 3600 \
 	tests/sampler/test_conformance.py tests/end_to_end/test_engines.py
 
 .PHONY: test-vllm test-sglang
-# vLLM pins its own JAX, so it gets an environment of its own, of 10 GB.
+# vLLM pins its own JAX, so it gets an environment of its own, of 10 GB. Where libtpu cannot be
+# installed, uv leaves it out: the tests run on a CPU, and do not need it.
 VLLM_BASE_PYTHON ?= python3.12
+VLLM_PYTHON = $(abspath $(VENV)-vllm)/bin/python
+VLLM_PACKAGES = --quiet --editable '.[vllm]' 'vllm-tpu==0.32.0'
 $(VENV)-vllm/installed: pyproject.toml
 	$(VLLM_BASE_PYTHON) -m venv $(VENV)-vllm
-	$(VENV)-vllm/bin/python -m pip install --quiet --editable '.[vllm]' 'vllm-tpu==0.32.0'
+	$(VLLM_PYTHON) -m pip install $(VLLM_PACKAGES) || { $(VLLM_PYTHON) -m pip install --quiet uv && \
+		$(VLLM_PYTHON) -m uv pip install --python $(VLLM_PYTHON) $(VLLM_PACKAGES) \
+		--override tests/support/vllm_plugin/overrides.txt; }
 	@touch $@
 
+# If SmolLM2 cannot be downloaded, its one test is skipped.
 test-vllm: $(VENV)/installed-test $(VENV)-vllm/installed
-	$(BIN)/python -c 'from tunix_common.models.hub import model_folder; \
+	-$(BIN)/python -c 'from tunix_common.models.hub import model_folder; \
 		model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)'
-	PYTHON_WITH_VLLM=$(abspath $(VENV)-vllm)/bin/python $(ENGINE_TESTS) -k vllm
+	PYTHON_WITH_VLLM=$(VLLM_PYTHON) $(ENGINE_TESTS) -k vllm
 
 test-sglang: $(VENV)/installed-test
 	test -x "$${PYTHON_WITH_SGLANG:?Name a Python that has SGLang-Jax and this package}"

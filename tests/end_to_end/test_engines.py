@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from tests.support.engines import engine_environment, engine_keys
 from tests.support.runs import read_lines, tunixctl, write_run_file
 from tests.support.tiny import write_model
 
 CALCULATOR = Path(__file__).parents[2] / "examples/calculator/run.yaml"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -40,7 +42,9 @@ def test_an_adapter_is_served_by(engine, tmp_path):
 
 @pytest.mark.slow
 def test_smollm2_trains_through_vllm(tmp_path):
-    keys = engine_keys("vllm", cache_megabytes=256)
+    keys = engine_keys("vllm", cache_megabytes=512)
+    if not isinstance(try_to_load_from_cache(SMOLLM2, "model.safetensors"), str):
+        pytest.skip(f"{SMOLLM2} is not downloaded, and this test has no network")
     overrides = [f"sampler.{key}={json.dumps(value)}" for key, value in keys.items()]
     overrides += ["train.steps=2", "pipeline.max_staleness=0", "pipeline.groups_per_step=1"]
     # With a KL term, even a group with equal rewards is trained, and so has its logprobs compared.
