@@ -127,8 +127,11 @@ class Run:
     def _check_for_end(self) -> None:
         """A run is over once its last step is published, evaluated and saved."""
         published, ungraded = self.admission.published, self.dispatcher.evaluations.ungraded
-        if reason := self.dispatcher.stop_if_failing() or ungraded.get(0):
+        if reason := self.dispatcher.stop_if_failing():
             self._end(WatchResponse.STATE_FAILED, reason)
+        elif 0 in ungraded:
+            self.dispatcher.owed.run_stopped(since=0)
+            self._end(WatchResponse.STATE_FAILED, ungraded[0])
         elif self._is_trained:
             self.dispatcher.evaluations.begin(published)
             if self.dispatcher.evaluations.open:

@@ -3,14 +3,17 @@
 import ctypes
 import resource
 
-from tests.support.environments import Echo
+from tunix_common.environments import BaseTaskEnv, EnvStepResult
 
 
-class Fatal(Echo):
+class Fatal(BaseTaskEnv):
+    def _initial_observation(self):
+        return "?"
+
     def _step_impl(self, action):
         if self.task.get("do") == "segfault":
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             ctypes.string_at(0)
         if self.task.get("do") == "hold the GIL":
             ctypes.PyDLL(None).sleep(10_000)
-        return super()._step_impl(action)
+        return EnvStepResult("", float(action == "a"), True)

@@ -50,7 +50,7 @@ class Dispatcher:
                 group.worker = None
         self.leases = Leases(config.pipeline.lease_timeout, running)
         self.suspects = Suspects(self.leases)
-        self._owed = OwedTasks(store, running)
+        self.owed = OwedTasks(store, running)
         self.mix = Mix(config, inputs.tasks, store.groups_started())
         self.evaluations = Evaluations(config, store, inputs.eval_tasks, running)
         self.filtered = FilteredGroups(config)
@@ -59,7 +59,7 @@ class Dispatcher:
     @property
     def tasks_left(self) -> bool:
         """Also False once too many groups were filtered, so that the run saves before it stops."""
-        owed = self._owed.first(self._playable_environments)
+        owed = self.owed.first(self._playable_environments)
         return (self.mix.tasks_left or owed is not None) and not self.filtered.too_many
 
     @property
@@ -101,7 +101,7 @@ class Dispatcher:
             self._next_id += 1
             group.missing = set(range(group.size))
             self._store.add_group(group)
-            self._owed.group_started(group)
+            self.owed.group_started(group)
             self.leases.add(group)
             self.suspects.group_started(group)
 
@@ -109,7 +109,7 @@ class Dispatcher:
         if not (self._admission.can_start and self.tasks_left):
             return None
         repeats = None
-        if owed := self._owed.first(self._playable_environments):
+        if owed := self.owed.first(self._playable_environments):
             environment, repeats = owed
             task = self.mix.task_at(environment, repeats)
         else:
@@ -165,7 +165,7 @@ class Dispatcher:
                 f"{row['status']}: {row['error']}" for row in outcomes if row["reward"] is None
             )
             self._failures.add(group, Counter(causes))
-            self._owed.group_failed(group, newest=self._next_id - 1)
+            self.owed.group_failed(group, newest=self._next_id - 1)
 
         if group.evaluation is not None:
             self._store.end_group(group.id, "evaluated", {})
@@ -195,7 +195,7 @@ class Dispatcher:
         streak = self._failures.find_streak(self.leases.groups.values(), at_least)
         if streak is None:
             return None
-        self._owed.run_stopped(since=streak.first)
+        self.owed.run_stopped(since=streak.first)
         return streak.explanation
 
 

@@ -124,6 +124,17 @@ def test_a_resumed_run_plays_the_tasks_that_an_outage_failed(configure, outages)
     assert trained(broker) == list(range(40))
 
 
+def test_so_it_does_if_the_first_evaluation_is_what_stopped_it(configure):
+    broker = Broker(configure(tasks=4, eval_tasks=1, train=ONE_EPOCH))
+    worker = Worker(broker)
+    for group in (1, 0):
+        worker.finish(group, fail=True)
+    assert "No episode of the first evaluation was graded" in broker.progress.reason
+    broker.restart()
+    play(broker, (), "")
+    assert trained(broker) == list(range(4))
+
+
 def test_tasks_that_are_played_again_come_from_the_mended_file(configure, tmp_path):
     broker = Broker(configure(tasks=16, pipeline=WIDE, train=ONE_EPOCH))
     worker = Worker(broker)
