@@ -1,4 +1,7 @@
-"""Checks the promise against the witnesses' records and the final weights. It never opens run.db."""
+"""Checks the promise against the witnesses' records and the final weights. It never opens run.db.
+
+The promise is for the healthy tasks. Of the bad ones, none may be trained, and each must be reported.
+"""
 
 from collections import Counter, defaultdict
 
@@ -19,6 +22,10 @@ class Audit:
         lines = [line for path in cluster.records.iterdir() for line in read_lines(path)]
         for line in sorted(lines, key=lambda line: line["time"]):
             self.records[line["kind"]].append(line)
+        cursed = cluster.curses.tasks
+        self.bad_groups = {x["group"] for x in self.records["began"] if x["task"]["id"] in cursed}
+        for kind, records in self.records.items():
+            self.records[kind] = [x for x in records if x.get("group") not in self.bad_groups]
         self.began = {line["mark"]: line for line in self.records["began"]}
         self.history = self._history_of_the_final_weights()
         self.step_of = {mark: line["step"] for line in self.history for mark in line["marks"]}
@@ -103,12 +110,15 @@ class Audit:
         assert [(line["step"], line["episodes"]) for line in metrics] == [
             (line["step"], len(set(line["marks"]))) for line in self.history
         ]
+        failed = sum(sum(line["troubles"]["failed_groups"].values()) for line in metrics)
+        assert failed == len(self.bad_groups)
 
     def summary(self):
         return (
             f"{self.steps} steps and {len(self.step_of)} episodes are in the final weights; "
             f"{len(self.records['applied']) - self.steps} steps were computed again, and "
-            f"{len(self.began) - len(self.step_of)} unacknowledged attempts were dropped"
+            f"{len(self.began) - len(self.step_of)} unacknowledged attempts were dropped; "
+            f"{len(self.bad_groups)} groups had bad tasks"
         )
 
 

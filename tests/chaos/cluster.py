@@ -4,24 +4,27 @@ It stands in for Kubernetes: a process that is wanted and has ended is started a
 """
 
 import json
+import os
 import signal
 import time
 from pathlib import Path
 
 from tests.chaos import witnesses
+from tests.chaos.curses import Curses
 from tests.chaos.proxy import Proxy
-from tests.support.runs import write_run_file
+from tests.support.runs import read_lines, write_run_file
 from tunix_common.config import load_run_file
 from tunix_common.errors import EXIT_INTERRUPTED
 from tunix_console.local.processes import plan_processes
 
 ENVIRONMENTS = ("left", "right")
 _PATIENCE_SECONDS = 900
+_IMPORT_PATH = f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
 _DEFAULTS = {
     "rollout": {"group_size": 4, "episode_timeout": 8, "retries": 5},
     "pipeline": {"groups_per_step": 4, "max_staleness": 2, "depth": 2, "lease_timeout": 3},
     "train": {"steps": 10**6, "checkpoint_every": 7, "buckets": [256]},
-    "faults": {"drain_timeout": 0.5},
+    "faults": {"drain_timeout": 0.5, "stuck_timeout": 15},
 }
 
 
@@ -30,6 +33,11 @@ class Cluster:
         """`sections` go into the run file. With `proxied`, each pair of services has a `Proxy`."""
         self.records = folder / "records"
         self.records.mkdir(parents=True)
+        self.curses = Curses(self.records)
+        agent = {
+            "class": f"{witnesses.__file__}:CursedAgent",
+            "args": {"records": str(self.records)},
+        }
         environments = []
         for name in ENVIRONMENTS:
             tasks = "".join(f'{{"id": "{name} {number}"}}\n' for number in range(10_000))
@@ -39,6 +47,7 @@ class Cluster:
                     "name": name,
                     "class": f"{witnesses.__file__}:Witness",
                     "args": {"records": str(self.records), "seconds": 0.4},
+                    "agent": agent,
                     "tasks": f"{name}.jsonl",
                     "replicas": hosts,
                 }
@@ -50,6 +59,7 @@ class Cluster:
         for process in [*self.processes.values(), *self.processes["trainer"].followers]:
             module = process.command.index("-m")
             process.command[module : module + 2] = [witnesses.__file__, str(self.records)]
+            process.command[:0] = ["env", f"PYTHONPATH={_IMPORT_PATH}"]
         self.proxies = self._add_proxies() if proxied else {}
         self.wanted = set(self.processes)
         self.held_up = set()
@@ -113,6 +123,20 @@ class Cluster:
         self.held_up.add(child.pid)
         self._thaws[child.pid] = child, time.monotonic() + seconds
 
+    def stick(self, name, how, host=0):
+        """Returns once the process is stuck. It must then end by itself."""
+        child = self.children(name)[host]
+        self.held_up.add(child.pid)
+        order = self.curses.order(f"{how} {child.pid}")
+        self.wait_until(lambda: not order.exists() or child.poll() is not None)
+
+    def curse(self, deed):
+        """Makes the next task that starts a bad one, and returns once it has started."""
+        lines = [line for path in self.records.iterdir() for line in read_lines(path)]
+        newest = max(line["group"] for line in lines if line["kind"] == "leased")
+        order = self.curses.order("task", f"{newest + 1} {deed}")
+        self.wait_until(lambda: not order.exists())
+
     def remove(self, name, host=0):
         """Sends it SIGTERM, and does not start it again until it is in `wanted`."""
         self.wanted.discard(name)
@@ -162,6 +186,10 @@ class Cluster:
                 process.start()
 
     def _ended_in_order(self, process):
+        if any(self.curses.is_doomed(child.pid) for child in self.children(process.name)):
+            if process.was_stuck or process.status == -signal.SIGSEGV:
+                return True
+            self._signalled.add(process.child.pid)  # Another of a trainer's hosts may end first.
         if process.child.pid in self._signalled:
             # JAX aborts a host that has lost another.
             lost_a_host = [-signal.SIGKILL, -signal.SIGABRT] if process.followers else []

@@ -12,10 +12,15 @@ from tests.support.runs import tunixctl
 
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 SERVICES = ("broker", "rollout", "environment", "sampler", "trainer")
+BAD_TASKS = ("crashes its host", "hangs its agent", "crashes its worker", "freezes its host")
 _UPDATE = re.compile(r"serving version \d+, from (.+?), (in full|as a difference)")
 
 
 def strike(cluster, draw, service, fault):
+    if service == "task":
+        cluster.curse(fault)
+        print(f"step {cluster.published}: a task {fault}", flush=True)
+        return
     names = cluster.named(service)
     cluster.wait_until(lambda: any(map(cluster.is_running, names)))
     name = draw.choice([name for name in names if cluster.is_running(name)])
@@ -26,6 +31,8 @@ def strike(cluster, draw, service, fault):
     elif fault == "freeze":
         # Shorter than a lease, longer than one, and longer than episode_timeout.
         cluster.freeze(name, draw.choice([1, 4, 4, 10]), host)
+    elif fault in ("stick", "stall"):
+        cluster.stick(name, fault, host)
     elif spare := sorted(set(names) - cluster.wanted):
         name, fault = draw.choice(spare), "add"
         cluster.wanted.add(name)

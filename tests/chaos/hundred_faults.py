@@ -5,14 +5,17 @@ import random
 import pytest
 
 from tests.chaos.cluster import Cluster
-from tests.chaos.faults import SEED, SERVICES, survive
+from tests.chaos.faults import BAD_TASKS, SEED, SERVICES, survive
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(5400)]
 
 
 def test_a_hundred_faults(tiny_model, tmp_path):
     draw = random.Random(SEED)
-    faults = [(service, fault) for service in SERVICES for fault in ("kill", "freeze", "scale")]
+    faults = [
+        (service, fault) for service in SERVICES for fault in ("kill", "freeze", "scale", "stick")
+    ]
+    faults += [("trainer", "stall"), *(("task", deed) for deed in BAD_TASKS)]
     faults += draw.choices(faults, k=100 - len(faults))
     draw.shuffle(faults)
     sampler = {"replicas": 3, "differences": "always"}

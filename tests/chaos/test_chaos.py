@@ -13,7 +13,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 def test_short_chaos(tiny_model, tmp_path):
     faults = [(service, fault) for service in SERVICES for fault in ("kill", "freeze")]
     faults += [("rollout", "scale"), ("trainer", "scale")]
-    random.Random(SEED).shuffle(faults)
+    faults += [("task", "crashes its host"), ("task", "hangs its agent")]
+    draw = random.Random(SEED)
+    faults.append((draw.choice(SERVICES), "stick"))
+    draw.shuffle(faults)
     sampler = {"replicas": 2, "differences": "always"}
     cluster = Cluster(tmp_path, tiny_model, rollout={"replicas": 2}, sampler=sampler)
     bursts = [faults[start : start + 3] for start in range(0, len(faults), 3)]

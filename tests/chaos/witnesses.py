@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.chaos.curses import Curses
+from tunix_common.agents import ModelAgent
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 
 # The tiny vocabulary's ids for three letters of which no two merge into one token.
@@ -38,6 +40,7 @@ class Witness(BaseTaskEnv):
         self.records, self.seconds, self.index = records, seconds, pair_index
         self.mark = "".join(secrets.choice(list(LETTERS.values())) for _ in range(MARK_LENGTH))
         write(records, "began", mark=self.mark, task=task, group=group_id, index=pair_index)
+        Curses(records).claim(task, group_id)
 
     def _initial_observation(self):
         return self.mark
@@ -46,8 +49,19 @@ class Witness(BaseTaskEnv):
         await asyncio.sleep(self.seconds)
         if self.step_count == 1:
             return EnvStepResult("b", 0.0, False)
+        Curses(self.records).strike_host(self.task)
         write(self.records, "ended", mark=self.mark)
         return EnvStepResult("", 2.0**self.index + 0.1 * (action == "b"), True)
+
+
+class CursedAgent(ModelAgent):
+    def __init__(self, records):
+        super().__init__()
+        self._curses = Curses(records)
+
+    def update_from_model(self, response, **kwargs):
+        self._curses.strike_agent(self.trajectory.task)
+        return super().update_from_model(response, **kwargs)
 
 
 def _mark_of(tokens):
@@ -77,10 +91,12 @@ def digest(params):
 def _watch_trainer(records):
     import jax
 
+    from tunix_trainer import loop
     from tunix_trainer.learning.learner import Learner
 
     accumulate, apply, drop = Learner.accumulate, Learner.apply, Learner.drop_partial_step
     summed = []
+    loop._PATIENCE["a computation"] = 2
 
     def watched_accumulate(self, batch):
         summed.extend(_marks_in(batch))
@@ -91,6 +107,7 @@ def _watch_trainer(records):
         return drop(self)
 
     def watched_apply(self, *arguments):
+        Curses(records).stall_if_ordered()
         before = digest(self.state.params)
         metrics = apply(self, *arguments)
         after = digest(self.state.params)
@@ -164,6 +181,17 @@ def _watch_worker(records):
     Stream.send, Stream.receive = watched_send, watched_receive
 
 
+def _let_it_stick(records):
+    from tunix_common.runtime import watchdog
+
+    watch = watchdog.watch_event_loop
+
+    async def watch_event_loop(seconds):
+        await asyncio.gather(watch(seconds), Curses(records).stick_when_ordered())
+
+    watchdog.watch_event_loop = watch_event_loop
+
+
 if __name__ == "__main__":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -172,4 +200,5 @@ if __name__ == "__main__":
     folder = sys.argv.pop(1)
     watchers = {"trainer": _watch_trainer, "rollout": _watch_worker, "sampler": _watch_transfers}
     watchers.get(sys.argv[2], lambda _: None)(folder)
+    _let_it_stick(folder)
     main()
