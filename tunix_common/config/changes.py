@@ -20,6 +20,7 @@ OPERATIONAL = {
     "train.buckets",
     "train.mesh",
     "train.remat",
+    "train.libtpu_flags",
     "train.hosts",
     "train.filter_patience",
 }

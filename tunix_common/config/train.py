@@ -1,9 +1,11 @@
 """The `train` section."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -30,6 +32,12 @@ def _or(*names: str) -> WrapValidator:
         raise ValueError(f"expected {choices} or `file.py:function`, found `{value}`")
 
     return WrapValidator(validate)
+
+
+def _as_flag(text: str) -> str:
+    if not re.fullmatch(r"--\w+(=\S*)?", text):
+        raise ValueError(f"expected one flag with no spaces, as in `--name=value`, found `{text}`")
+    return text
 
 
 class MeshConfig(Section):
@@ -102,6 +110,8 @@ class TrainConfig(Section):
     remat: bool | None = None
     """True saves memory by computing each layer again in the backward pass, and false does not. By
     default a TPU keeps the activations that it has room for, and a CPU all."""
+    libtpu_flags: list[Annotated[str, AfterValidator(_as_flag)]] = Field(default_factory=list)
+    """Flags for the trainer's TPU compiler, each as `--name=value`. See [TPUs](tpu.md#compiler-flags)."""
     hosts: PositiveInt = 1
     """How many processes make up the trainer: one for each VM of its TPU slice."""
 

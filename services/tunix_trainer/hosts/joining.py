@@ -19,8 +19,9 @@ _log = logging.getLogger(__name__)
 def join_devices(config: RunConfig, host: int) -> None:
     """Call this before anything else uses JAX. It returns once every host has called it."""
     hosts = config.train.hosts
+    pass_libtpu_flags(config)
     if "proxy" in os.environ.get("JAX_PLATFORMS", ""):
-        _join_pathways(hosts)
+        _join_pathways(config)
     elif hosts > 1:
         leader = config.network.trainer.rpartition(":")[0]
         coordinator = config.network.coordinator or f"{leader}:{_COORDINATOR_PORT}"
@@ -39,6 +40,13 @@ def join_devices(config: RunConfig, host: int) -> None:
         )
 
 
+def pass_libtpu_flags(config: RunConfig) -> None:
+    """libtpu reads them once, as it is loaded. They follow the environment's own, and so win."""
+    if flags := config.train.libtpu_flags:
+        inherited = os.environ.get("LIBTPU_INIT_ARGS", "").split()
+        os.environ["LIBTPU_INIT_ARGS"] = " ".join([*inherited, *flags])
+
+
 def _compile_alike() -> None:
     """Keeps Python's call stack, which is not the same on host 0, out of the compiled programs.
 
@@ -50,8 +58,13 @@ def _compile_alike() -> None:
     jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
 
 
-def _join_pathways(hosts: int) -> None:
-    if hosts > 1:
+def _join_pathways(config: RunConfig) -> None:
+    if config.train.libtpu_flags:
+        raise InputError(
+            "train.libtpu_flags: under Pathways (JAX_PLATFORMS=proxy) the trainer does not load "
+            "libtpu. Leave this key out, and add the flags to the arguments of Pathways' proxy."
+        )
+    if config.train.hosts > 1:
         raise InputError(
             "train.hosts: under Pathways (JAX_PLATFORMS=proxy) one process drives every device. "
             "Leave this key out."

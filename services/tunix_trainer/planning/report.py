@@ -12,6 +12,7 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.placement import trainer_placement
 from tunix_common.models.slices import Slice, slice_of
+from tunix_trainer.hosts.joining import pass_libtpu_flags
 from tunix_trainer.learning.programs import TrainPrograms
 from tunix_trainer.planning.absent_devices import absent_devices, has_tpu_compiler
 from tunix_trainer.planning.cost import Cost, cost_of
@@ -35,6 +36,7 @@ class Planner:
     def __init__(self, config: RunConfig, model: ModelConfig, tpu: Slice) -> None:
         self._config, self._model, self._tpu = config, model, tpu
         self._sizes = model_sizes(model, config.train.lora, config.precision)
+        pass_libtpu_flags(config)
         self._placement = stand_in_placement(config, model, tpu)
         self._programs = TrainPrograms(config, model, self._placement)
         self._longest = self._programs.buckets[-1]
