@@ -25,6 +25,7 @@ from tunix_common.protos.broker_pb2 import (
     Lease,
     MicroBatch,
     StepApplied,
+    RowCosts,
     TrainerHello,
     TrainRequest,
     WorkerStatus,
@@ -52,7 +53,13 @@ class Measures:
 
 
 async def run_broker(
-    play: Play, train: Train, buckets: Sequence[Bucket], *, step_size: int, steps: int
+    play: Play,
+    train: Train,
+    buckets: Sequence[Bucket],
+    *,
+    step_size: int,
+    steps: int,
+    costs: RowCosts | None = None,
 ) -> Measures:
     """`step_size` is in episodes. Each is submitted as soon as the broker takes it."""
     (address,) = reserve_addresses(1)
@@ -70,7 +77,7 @@ async def run_broker(
         )
         with service("broker", run_file, address) as broker:
             peers = _Peers(load_run_file(run_file), broker)
-            await peers.run(play, train, buckets)
+            await peers.run(play, train, buckets, costs)
     return peers.measures
 
 
@@ -84,11 +91,16 @@ class _Peers:
         self._all_stored = asyncio.Event()
         self.measures = Measures()
 
-    async def run(self, play: Play, train: Train, buckets: Sequence[Bucket]) -> None:
+    async def run(
+        self, play: Play, train: Train, buckets: Sequence[Bucket], costs: RowCosts | None
+    ) -> None:
         config = self._config
         keys = recipe(config.model_dump(mode="json", by_alias=True))
         hello = TrainerHello(
-            trainer="stand-in", buckets=buckets, recipe={k: json.dumps(v) for k, v in keys.items()}
+            trainer="stand-in",
+            buckets=buckets,
+            row_costs=costs,
+            recipe={k: json.dumps(v) for k, v in keys.items()},
         )
         async with connect(config, config.network.broker) as channel, asyncio.TaskGroup() as tasks:
             stub = BrokerServiceStub(channel)

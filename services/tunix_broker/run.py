@@ -169,7 +169,7 @@ class Run:
         send(TrainResponse(welcome=Welcome(published=self.admission.published)))
         if hello.saved.step:
             send(TrainResponse(retain=self.fencing.record(hello.saved)))
-        feed = Feed(self.config, self.store, hello.version, hello.buckets)
+        feed = Feed(self.config, self.store, hello.version, hello.buckets, hello.row_costs)
         self.trainer = TrainerLink(feed, send, close)
         return self.trainer
 

@@ -139,6 +139,7 @@ class TrainingLoop:
                 version=learner.version,
                 trainer=self._checkpoints.trainer,
                 buckets=learner.buckets,
+                row_costs=learner.row_costs,
                 applied=self._reports,
                 saved=self._saved,
                 recipe={key: json.dumps(value) for key, value in recipe(keys).items()},

@@ -10,7 +10,7 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.runs import make_config
 from tunix_broker.training import packing
 from tunix_broker.training.feed import Feed
-from tunix_common.protos.broker_pb2 import Bucket, TrainResponse
+from tunix_common.protos.broker_pb2 import Bucket, RowCosts, TrainResponse
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 
 GROUP_SIZE = 4
@@ -44,7 +44,7 @@ def backlog(tiny_model, tmp_path):
                 make_segment(random.integers(1, 11, n), np.arange(n) > 0, -number) for n in lengths
             ]
             broker.submit(make_episode(*divmod(number, GROUP_SIZE), number % 2, segments))
-        return lambda: Feed(config, broker.store, 0, buckets)
+        return lambda **costs: Feed(config, broker.store, 0, buckets, RowCosts(**costs))
 
     yield backlog
     for broker in brokers:
@@ -76,6 +76,19 @@ def test_long_tailed_lengths_leave_little_padding(backlog):
 def test_a_steps_rest_takes_two_small_buckets_if_they_are_less_than_one_large(backlog):
     batches = drain(backlog([[21]] * 4, ladder(1, 32, 64, 128))())
     assert [batch.bucket.length for batch in batches] == [64, 32]
+
+
+def test_it_takes_one_if_short_rows_are_no_quicker(backlog):
+    batches = drain(backlog([[21]] * 4, ladder(1, 32, 64, 128))(min_length=64))
+    assert [batch.bucket.length for batch in batches] == [128]
+
+
+def test_balanced_rows_train_every_target_and_are_sent_again_to_any_trainer(backlog):
+    new_feed = backlog([[33]] * 4, ladder(4, 128))
+    (batch,) = drain(new_feed(tile=8))
+    assert np.count_nonzero(unpack_ints(batch.tokens).reshape(4, -1), axis=1).max() == 32
+    assert targets_by_episode([batch]) == dict.fromkeys(range(4), 32)
+    assert drain(new_feed()) == [batch]
 
 
 def test_a_large_step_is_read_in_parts_and_a_restart_sends_the_same(backlog, monkeypatch):

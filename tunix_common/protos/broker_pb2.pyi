@@ -118,7 +118,7 @@ class TrainRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[TrainerHello, _Mapping]] = ..., consumed: _Optional[_Union[Consumed, _Mapping]] = ..., applied: _Optional[_Union[StepApplied, _Mapping]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., served: _Optional[int] = ...) -> None: ...
 
 class TrainerHello(_message.Message):
-    __slots__ = ("version", "trainer", "buckets", "applied", "saved", "recipe")
+    __slots__ = ("version", "trainer", "buckets", "applied", "saved", "recipe", "row_costs")
     class RecipeEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,13 +132,23 @@ class TrainerHello(_message.Message):
     APPLIED_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
+    ROW_COSTS_FIELD_NUMBER: _ClassVar[int]
     version: int
     trainer: str
     buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
     applied: _containers.RepeatedCompositeFieldContainer[StepApplied]
     saved: Checkpoint
     recipe: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., trainer: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., applied: _Optional[_Iterable[_Union[StepApplied, _Mapping]]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., recipe: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    row_costs: RowCosts
+    def __init__(self, version: _Optional[int] = ..., trainer: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., applied: _Optional[_Iterable[_Union[StepApplied, _Mapping]]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., recipe: _Optional[_Mapping[str, str]] = ..., row_costs: _Optional[_Union[RowCosts, _Mapping]] = ...) -> None: ...
+
+class RowCosts(_message.Message):
+    __slots__ = ("min_length", "tile")
+    MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
+    min_length: int
+    tile: int
+    def __init__(self, min_length: _Optional[int] = ..., tile: _Optional[int] = ...) -> None: ...
 
 class Bucket(_message.Message):
     __slots__ = ("rows", "length", "targets")

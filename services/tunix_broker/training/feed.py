@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tunix_broker.store.records import BatchLayout, SegmentKey
 from tunix_broker.store.run_store import RunStore
+from tunix_broker.training.balancing import balance
 from tunix_broker.training.packing import (
     TrainingSegment,
     build_micro_batch,
@@ -21,7 +22,7 @@ from tunix_broker.training.packing import (
 )
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
-from tunix_common.protos.broker_pb2 import Bucket, CloseStep, Save, Stop, TrainResponse
+from tunix_common.protos.broker_pb2 import Bucket, CloseStep, RowCosts, Save, Stop, TrainResponse
 from tunix_common.protos.episode_pb2 import Episode
 
 # One for the trainer to compute and one waiting, so that it never waits for the network.
@@ -34,11 +35,17 @@ class Feed:
     """Gives the micro-batches of each step after `version`, and after them the step's close."""
 
     def __init__(
-        self, config: RunConfig, store: RunStore, version: int, buckets: Sequence[Bucket]
+        self,
+        config: RunConfig,
+        store: RunStore,
+        version: int,
+        buckets: Sequence[Bucket],
+        costs: RowCosts | None = None,
     ) -> None:
         self._config = config
         self._store = store
         self._buckets = list(buckets)
+        self._costs = costs or RowCosts()
         self._places = {e.name: place for place, e in enumerate(config.environments)}
         self._algorithm = algorithm_of(config.train)
         self._begin(version + 1)
@@ -75,10 +82,13 @@ class Feed:
             if may_wait and self._held_back == len(self._groups):
                 return None
             pending = list(self._pending.values())
-            layout = choose_layout(pending, self._buckets, final=denominator is not None)
+            final, min_length = denominator is not None, self._costs.min_length
+            layout = choose_layout(pending, self._buckets, final=final, min_length=min_length)
             if may_wait and sum(map(len, layout.rows)) == len(pending):
                 self._held_back = len(self._groups)
                 return None
+            if self._costs.tile:
+                layout = balance(layout, self._pending, self._costs.tile)
             return self._send(layout, is_new=True)
         if denominator is None:
             return None

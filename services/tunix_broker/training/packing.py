@@ -120,12 +120,17 @@ def offers_enough(pending: Collection[TrainingSegment], top: Bucket) -> bool:
 
 
 def choose_layout(
-    pending: Sequence[TrainingSegment], buckets: Sequence[Bucket], *, final: bool
+    pending: Sequence[TrainingSegment],
+    buckets: Sequence[Bucket],
+    *,
+    final: bool,
+    min_length: int = 0,
 ) -> BatchLayout:
     """The fullest micro-batch that the top bucket allows, in the smallest bucket that holds it.
 
     `final` says that no segment will follow these. They then go into two smaller buckets, of which
-    this is the first, if that leaves less padding than one.
+    this is the first, if those take less time than one. A bucket's time goes by its length, or by
+    `min_length` if that is more.
     """
     bucket = buckets[-1]
     chosen, rows = _fill(_within_a_message(pending, bucket), bucket)
@@ -137,7 +142,7 @@ def choose_layout(
                 break
     if final and len(chosen) == len(pending):
         for second, first in itertools.combinations_with_replacement(buckets, 2):
-            if first.length + second.length < bucket.length:
+            if max(first.length, min_length) + max(second.length, min_length) < bucket.length:
                 placed, shorter = _fill(chosen, first)
                 taken = set(placed)
                 rest = [segment for segment in chosen if segment not in taken]

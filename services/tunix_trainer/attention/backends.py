@@ -60,6 +60,15 @@ def _on_each_device(
     return lambda q, k, v, window: sharded(q, k, v, subtree_end, positions, window)
 
 
+def tile_side(placement: Placement) -> int:
+    """The side of the tiles that `attention_for` visits or skips."""
+    if placement.on_tpu:
+        from tunix_trainer.attention.kernel import block_for
+
+        return block_for(placement.dtype)
+    return BLOCK
+
+
 def attention_for(batch: Batch, cap: float | None, placement: Placement) -> Attend:
     """Chooses the Pallas kernel on a TPU, and otherwise plain or tiled attention by row length."""
     tree = batch.subtree_end, batch.positions

@@ -21,11 +21,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from tunix_common.models.decoder import Activation, kept, soft_cap
-
-BLOCK = 1024
-"""The side of a tile in bfloat16. In float32 it is half as long."""
 
 _LANES = 128
 # A core's vector memory is 64 MiB on v5p and tpu7x, and twice that on v5e and v6e.
@@ -53,6 +51,11 @@ class _Mask(NamedTuple):
     clear: Array  # [query blocks, key blocks]: whether every query sees every key
 
 
+def block_for(dtype: DTypeLike) -> int:
+    """The side of a tile. Larger ones spend less on the softmax, and float32 needs more room."""
+    return 512 if dtype == jnp.float32 else 1024
+
+
 def tree_attention(
     q: Array,  # [rows, length, kv_heads, group, head_size], already scaled
     k: Array,  # [rows, length, kv_heads, head_size]
@@ -67,7 +70,7 @@ def tree_attention(
 ) -> Array:
     rows, length, *_, size = q.shape
     tokens = rows * length
-    block = min(block or BLOCK * 2 // q.dtype.itemsize, tokens + -tokens % _LANES)
+    block = min(block or block_for(q.dtype), tokens + -tokens % _LANES)
 
     def by_head(x: Array) -> Array:
         x = x.reshape(tokens, -1, size).swapaxes(0, 1)

@@ -6,12 +6,16 @@ import jax
 from jax import Array
 
 from tunix_common.models.decoder import Activation, Decoder, TokenSplit
-from tunix_common.models.placement import ROWS, TENSOR, Placement
-from tunix_trainer.attention.backends import attention_for
+from tunix_common.models.placement import FSDP, ROWS, TENSOR, Placement
+from tunix_common.protos.broker_pb2 import RowCosts
+from tunix_trainer.attention.backends import attention_for, tile_side
 from tunix_trainer.learning.batches import Batch
 from tunix_trainer.learning.head import OutputHead
 
 Move = Callable[[Array], Array]
+# Modelled for a v6e: a layer computes a row of this length in the time that its weights take to
+# arrive. Both grow with the weights, so it hardly depends on the model.
+_INTERCONNECT_TOKENS = 2800
 
 
 def target_logprobs(
@@ -33,6 +37,15 @@ def target_logprobs(
     head = OutputHead(placement, temperature, model.config.logit_cap)
     hidden = split.gather(model.norm(hidden))
     return head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
+
+
+def row_costs(placement: Placement) -> RowCosts:
+    """What the broker needs to know of the step, to pack the micro-batches that take least time."""
+    gathers = placement.on_tpu and placement.mesh.shape[FSDP] > 1
+    return RowCosts(
+        min_length=_INTERCONNECT_TOKENS if gathers else 0,
+        tile=tile_side(placement) if placement.rows > 1 else 0,
+    )
 
 
 def _token_split(placement: Placement) -> TokenSplit:

@@ -23,6 +23,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_trainer.learning.batches import split_among_hosts, to_batch
+from tunix_trainer.learning.forward import row_costs
 from tunix_trainer.learning.lora import new_adapter
 from tunix_trainer.learning.programs import State, TrainPrograms
 from tunix_trainer.learning.remat import Fitted
@@ -52,7 +53,7 @@ class Learner:
         self._config = config
         self.placement = trainer_placement(config, model, devices or jax.devices())
         self._programs = programs = TrainPrograms(config, model, self.placement)
-        self.buckets = programs.buckets
+        self.buckets, self.row_costs = programs.buckets, row_costs(self.placement)
         self.shapes = programs.state
         self.rows = self.placement.local_rows
         """The rows of each micro-batch that this host's devices compute."""
