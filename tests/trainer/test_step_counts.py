@@ -41,3 +41,12 @@ def test_a_micro_batch_costs_no_more_than_it_did(
     assert 2 <= sum(counted["kernel_calls"].values()) / keys["num_hidden_layers"] <= calls
     assert 0 < counted["kernel_steps"] <= steps
     assert mfu <= report["modelled"]["best_overlap"]["mfu"] < 0.8
+
+
+def test_a_long_rows_backward_calls_share_its_tiles(tmp_path):
+    model = write_config(tmp_path / "model", "Qwen3-1.7B", num_hidden_layers=2)
+    run_file = write_run_file(tmp_path, model, rollout={"max_episode_tokens": 4 * TOKENS})
+    counted = json.loads(tunixctl("plan", run_file, "--tpu", "v6e-4", "--json").stdout)["counted"]
+    assert counted["kernel_calls"] == {"tree_attention_forward": 2, "tree_attention_fused": 2 * 4}
+    # Two layers, two passes, 16 heads, and the lower triangle of 32 blocks.
+    assert counted["kernel_steps"] == 2 * 2 * 16 * (32 * 33 // 2)

@@ -138,10 +138,13 @@ def _backward(
     # Keys and values, in float32, each with the second buffer that Pallas gives an output.
     span = max(_KEY_SUM_BYTES // (2 * 4 * 2 * block * max(size, _LANES)), 1)
 
-    def through(key_blocks: range) -> tuple[Array, Array, Array]:
+    dq_part = ShapeDtypeStruct(q.shape, jnp.float32 if blocks > span else q.dtype)
+    dq, dk, dv = jnp.zeros_like(dq_part), [], []
+    for first in range(0, blocks, span):
+        key_blocks = range(blocks)[first : first + span]
         grid = _Grid(options, q, k, mask, key_blocks)
         key_sums = ShapeDtypeStruct((len(k), len(key_blocks), block, size), jnp.float32)
-        dq, dk, dv = grid.call(
+        own_dq, own_dk, own_dv = grid.call(
             _backward_kernel,
             inputs=[
                 (v, grid.keys),
@@ -149,31 +152,21 @@ def _backward(
                 (log_total, grid.query_figures),
                 (mean, grid.query_figures),
             ],
-            outputs=[
-                (
-                    ShapeDtypeStruct(q.shape, jnp.float32 if blocks > span else q.dtype),
-                    grid.queries,
-                ),
-                (key_sums, grid.all_keys),
-                (key_sums, grid.all_keys),
-            ],
+            outputs=[(dq_part, grid.queries), (key_sums, grid.all_keys), (key_sums, grid.all_keys)],
             sums=[(size, block)],
             name="tree_attention_fused",
             products=5,
         )
-        if blocks > span:
+        dk.append(own_dk.reshape(len(k), -1, size).astype(k.dtype))
+        dv.append(own_dv.reshape(len(v), -1, size).astype(v.dtype))
+        if blocks <= span:
+            dq = own_dq
+        else:
             # The kernel never writes a block of queries that sees none of these keys.
-            dq = jnp.where(jnp.repeat(grid.needed.any(1), block)[:, None], dq, 0)
-        return dq, dk.astype(k.dtype), dv.astype(v.dtype)
-
-    spans = [range(blocks)[first : first + span] for first in range(0, blocks, span)]
-    dq, dk, dv = zip(*map(through, spans), strict=True)
-    return (
-        functools.reduce(jnp.add, dq).astype(q.dtype),
-        jnp.concatenate(dk, axis=1).reshape(k.shape),
-        jnp.concatenate(dv, axis=1).reshape(v.shape),
-        None,
-    )
+            dq += jnp.where(jnp.repeat(grid.needed.any(1), block)[:, None], own_dq, 0)
+            # The next call waits for this sum. Otherwise XLA may hold every span's part at once.
+            dq, mean = jax.lax.optimization_barrier((dq, mean))
+    return dq.astype(q.dtype), jnp.concatenate(dk, axis=1), jnp.concatenate(dv, axis=1), None
 
 
 _attend.defvjp(_forward, _backward)

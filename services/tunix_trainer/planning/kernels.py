@@ -16,12 +16,7 @@ from tunix_trainer.planning.hlo import Computation, Instruction
 from tunix_trainer.planning.speeds import SPEEDS, DeviceSpeed
 
 # The matrix products that each kernel makes in a tile.
-_PRODUCTS = {
-    "tree_attention_forward": 2,
-    "tree_attention_query": 3,
-    "tree_attention_key": 4,
-    "tree_attention_fused": 5,
-}
+_PRODUCTS = {"tree_attention_forward": 2, "tree_attention_fused": 5}
 # Cycles for one tile of splash attention's forward pass with a head of 128, by the tile's side.
 # They are the instruction bundles in public dumps for a v6e, whose clock is assumed.
 _FORWARD_CYCLES = {512: 1486, 1024: 4137, 2048: 14_988}
@@ -50,6 +45,9 @@ def attention_call(
     # The first two blocks of three dimensions are those of the queries and of the keys.
     queries, keys, *_ = (block[1] for block in blocks if len(block) == 3)
     tiles = sum(math.ceil(end / keys) for end in range(queries, tokens + 1, queries))
+    # On a long row, a backward call has only some of the keys. It declares an exp for each score.
+    if declared := re.search(r'"transcendentals":\s*(\d+)', call.attributes):
+        tiles = int(declared[1]) // (heads * queries * keys)
 
     scores, products = heads * tiles * queries * keys, _PRODUCTS[name[0]]
     each = products * _product_seconds(head_size, speed) + _softmax_seconds(queries * keys)
