@@ -111,7 +111,7 @@ class TrainConfig(Section):
     """True saves memory by computing each layer again in the backward pass, and false does not. By
     default a TPU keeps the activations that it has room for, and a CPU all."""
     libtpu_flags: list[Annotated[str, AfterValidator(_as_flag)]] = Field(default_factory=list)
-    """Flags for the trainer's TPU compiler, each as `--name=value`. See [TPUs](tpu.md#compiler-flags)."""
+    """Flags for the trainer's TPU compiler, as `--name=value`. See [TPUs](tpu.md#compiler-flags)."""
     hosts: PositiveInt = 1
     """How many processes make up the trainer: one for each VM of its TPU slice."""
 

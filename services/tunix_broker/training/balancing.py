@@ -36,7 +36,7 @@ class _Run(NamedTuple):
 
     depth: int
     start: int
-    count: int
+    length: int
 
 
 def balance(
@@ -115,7 +115,7 @@ def _lay_out(segments: Segments, row_length: int, tile: int) -> _Tree:
         path = [_Run(d, start, min(count, shared - d)) for d, start, count in path if d < shared]
         if new := len(segment.tokens) - shared:
             path.append(_Run(shared, length, new))
-            seen = {block for run in path for block in blocks(run.start, run.count)}
+            seen = {block for run in path for block in blocks(run.start, run.length)}
             tiles.update((own, key) for own in blocks(length, new) for key in seen if key <= own)
             length += new
     return _Tree(segments, length, sum(len(s.targets) for s in segments), len(tiles))
