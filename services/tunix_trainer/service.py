@@ -97,6 +97,7 @@ async def _follow(config: RunConfig, model: ModelConfig, server: Server, host: i
         tensors = await asyncio.to_thread(_prepare, config, model, host)
         learner = await asyncio.to_thread(Learner, config, model)
         follower = FollowerHost(config, learner, tensors, share)
+        del tensors
         await follower.follow(host, server)
 
     async with server.running():

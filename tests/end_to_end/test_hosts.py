@@ -29,7 +29,7 @@ def find_host(launcher, index):
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
-    run = SimpleNamespace(dir=folder / "run", folder=folder)
+    run = SimpleNamespace(dir=folder / "run", folder=folder, mapped=set())
     gated = f"{Path(__file__).with_name('gated.py')}:GatedSpread"
     run_file = write_run_file(
         folder,
@@ -61,6 +61,8 @@ def run(tiny_model, tmp_path_factory):
         try:
             for step, host in [(3, 1), (5, 0)]:
                 train_until(step)
+                for maps in (find_host(launcher, index).memory_maps() for index in (0, 1)):
+                    run.mapped |= {Path(mapping.path).suffix for mapping in maps}
                 find_host(launcher, host).kill()
             (folder / "all").touch()
             assert launcher.wait() == 0, (folder / "output").read_text()
@@ -75,6 +77,11 @@ def test_both_hosts_start_again_after_either_is_killed(run):
         log = (run.dir / "logs" / f"trainer-{host}.log").read_text()
         assert log.count(f"as host {host} of 2") == 3
     assert "ready at version 4" in (run.dir / "logs" / "trainer-0.log").read_text()
+
+
+def test_no_host_keeps_the_models_files_in_memory(run):
+    assert ".so" in run.mapped
+    assert ".safetensors" not in run.mapped
 
 
 def test_the_mesh_has_the_devices_of_both_hosts(run):

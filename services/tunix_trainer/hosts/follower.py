@@ -14,6 +14,7 @@ from tunix_common.rpc.arrays import unpack_ints
 from tunix_common.rpc.channels import PeerLost, connect, reconnecting
 from tunix_common.rpc.server import Server
 from tunix_common.rpc.streams import Stream
+from tunix_common.runtime.memory import release_freed_memory
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.hosts.joining import leave_devices, needing_every_host
 from tunix_trainer.learning.learner import Launched, Learner
@@ -82,11 +83,13 @@ class FollowerHost:
         match order.WhichOneof("order"):
             case "start":
                 learner.start_from(self._tensors)
+                self._close_model()
             case "restore":
                 learner.state = self._checkpoints.restore(order.restore, learner.shapes)
                 learner.version = order.restore.step
             case "load_frozen":
                 learner.load_frozen(self._tensors)
+                self._close_model()
             case "accumulate_share":
                 self._launched = learner.accumulate_share(order.accumulate_share)
             case "apply":
@@ -99,6 +102,10 @@ class FollowerHost:
                 self._checkpoints.begin_save(order.save, learner.state)
             case _:
                 raise RuntimeError("Host 0 runs another release of tunix-platform than this host.")
+
+    def _close_model(self) -> None:
+        del self._tensors  # It keeps the model's files mapped.
+        release_freed_memory()
 
 
 async def _receive(stream: Orders) -> FollowResponse:

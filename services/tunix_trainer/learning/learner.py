@@ -79,7 +79,7 @@ class Learner:
 
     def start_from(self, tensors: StoredTensors) -> None:
         """Begins a new run, from the model's own weights."""
-        self.load_frozen(tensors)
+        self._frozen = _load(tensors, self._programs.frozen)
         programs, shapes = self._programs, self._programs.policy
         if self._config.train.lora:
             adapter = new_adapter(shapes, self._config.seed)
