@@ -4,6 +4,7 @@ The run is real, with nothing slowed down, and the model is large enough to stan
 memory. A copy is the model in bfloat16, as a sampler gets it.
 """
 
+import os
 import re
 import subprocess
 import tempfile
@@ -52,8 +53,10 @@ def main() -> None:
             pipeline={"groups_per_step": 1, "max_staleness": 0},
             train={"steps": STEPS, "hosts": HOSTS, "learning_rate": 1e-6},
         )
+        # Freed arrays go back to the system at once, so that resident memory is memory in use.
+        environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
         with subprocess.Popen(
-            [*TUNIXCTL, "train", run_file], stdout=subprocess.DEVNULL
+            [*TUNIXCTL, "train", run_file], stdout=subprocess.DEVNULL, env=environment
         ) as launcher:
             peaks = watch(launcher, folder / "run/metrics.jsonl")
     least = min(peaks.values())
