@@ -31,10 +31,10 @@ from tunix_common.protos.environment_pb2 import (
     Step,
     Timing,
 )
-from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_action
 from tunix_common.user_code import calls
 from tunix_common.user_code.loading import load_arguments, load_object
+from tunix_common.user_code.tasks import SharedTask
 from tunix_environment import outcomes
 
 # How long `close` waits for a plain method that is still running. A reset gets longer, because what
@@ -185,7 +185,8 @@ class Instance:
             self._closed.cancel()
 
     def _build(self, reset: Reset) -> None:
-        hosted, task = self._hosted, parse_json(reset.task_json)
+        self._shared_task = SharedTask.of(reset.task_json)
+        hosted, task = self._hosted, self._shared_task.copy()
         env = hosted.cls.__new__(hosted.cls)
         if not hasattr(getattr(hosted.cls, "seed", None), "__get__"):
             env.seed = reset.seed

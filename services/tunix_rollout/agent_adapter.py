@@ -18,6 +18,7 @@ from tunix_common.rpc.limits import parse_json
 from tunix_common.rpc.values import decode_observation, encode_action
 from tunix_common.user_code.conversion import to_text
 from tunix_common.user_code.loading import load_arguments, load_object
+from tunix_common.user_code.tasks import SharedTask
 
 _TOOL_ENVIRONMENT = "tunix_common.environments:ToolEnvironment"
 
@@ -67,7 +68,8 @@ class AgentAdapter:
         call_format: str | None = DEFAULT_FORMAT,
     ) -> None:
         """The chat template `takes_tools` if it has a place for schemas, and has a `call_format`."""
-        self._task = parse_json(task_json)
+        self._shared_task = SharedTask.of(task_json)
+        self._task = self._shared_task.copy()
         self._tunix_style = config.task_style == "tunix"
         self.counts: dict[str, int] = {}
         """How often the agent has met each event that it counts, such as a malformed call."""
