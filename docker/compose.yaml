@@ -15,6 +15,7 @@ x-service: &service
   restart: on-failure:10
   stop_grace_period: 15s
   cap_drop: [ALL]
+  logging: {driver: json-file, options: {max-size: 16m, max-file: "2"}}
 
 services:
   broker:

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
+from tunix_console.local.logs import CappedLog
 
 _STOP_SECONDS = 3
 _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)
@@ -41,11 +42,15 @@ class Process:
     followers: list["Process"] = field(default_factory=list)
     """The trainer's other hosts. They start and end with this one, as none can work alone."""
 
+    def __post_init__(self) -> None:
+        self._output = CappedLog(self.log)
+
     def start(self) -> None:
         for follower in self.followers:
             follower.start()
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        with self.log.open("ab") as log:
+        self.log.touch()
+        with self._output.pipe() as log:
             self.child = subprocess.Popen(
                 self.command,
                 stdin=subprocess.PIPE,
@@ -87,6 +92,7 @@ class Process:
                 os.killpg(self.child.pid, signal.SIGKILL)
             self.child.communicate()
             self.child = None
+            self._output.catch_up()
 
     @property
     def was_stuck(self) -> bool:
@@ -94,9 +100,7 @@ class Process:
         return self.status == 1 and bool(_ENDS_WITH_STACKS.search(self.cause._end_of_log()))
 
     def _end_of_log(self) -> str:
-        with self.log.open("rb") as log:
-            log.seek(max(self.log.stat().st_size - 4000, 0))
-            return log.read().decode(errors="replace")
+        return self._output.tail(4000)
 
     def describe_exit(self) -> str:
         if self.was_stuck:
