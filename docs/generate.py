@@ -37,7 +37,8 @@ unknown key is an error that suggests the nearest one.
 
 Commands that take a run file also take overrides, as in `train.steps=20` or
 `environments.mine.weight=2`. The value is YAML, an item of a list goes by its name or its number,
-and a path is relative to the working directory.
+and a path is relative to the working directory. Those of `tunixctl train`
+[stay in force](fault-tolerance.md#resuming-with-changes) when the run is resumed.
 """
 
 COMMANDS = """# Commands

@@ -14,6 +14,7 @@ spec:
     metadata:
       labels: {tunix-platform/name: broker, tunix-platform/role: broker}
     spec:
+      serviceAccountName: broker
       containers:
         - name: main
           image: tunix-platform/broker
@@ -32,6 +33,12 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 50Gi}
+---
+# Workload Identity gives this account the use of the bucket, for episodes.archive.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: broker
 ---
 apiVersion: v1
 kind: Service

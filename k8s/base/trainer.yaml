@@ -36,7 +36,7 @@ spec:
           resources:
             requests: {cpu: "2", memory: 6Gi}
 ---
-# Workload Identity gives this account, and no other, the use of the bucket.
+# Workload Identity gives this account the use of the bucket, for the checkpoints.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 import grpc
 
+from tunix_broker.archiver import Archiver
 from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.service import TelemetryService
 from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
@@ -49,6 +50,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
         self._events: list[Callable[[], None]] = []
         self._changed = asyncio.Event()
         self._progress = run.progress()
+        self.archiver = Archiver(run, self._in_loop)
 
     async def pump(self) -> None:
         """Applies the events that have arrived, in one transaction, and then releases the answers.
@@ -72,6 +74,7 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
             for journal in self._journals:
                 journal.update()
             self._progress = self._run.progress()
+            self._progress.archive_problem = self.archiver.problem
             for outbox, message in self._held:
                 outbox.put_nowait(message)
             self._held.clear()
@@ -87,6 +90,12 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
     def _post(self, event: Callable[[], None]) -> None:
         self._events.append(event)
         self._changed.set()
+
+    async def _in_loop(self, function: Callable[[], Any]) -> Any:
+        """Has `pump` call the function, and returns its result after the commit."""
+        outbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._post(lambda: self._held.append((outbox, function())))
+        return await outbox.get()
 
     async def _converse(
         self,
@@ -167,5 +176,7 @@ async def serve(config: RunConfig, server: Server) -> None:
         )
         async with server.running():
             await server.set_ready(True)
-            await server.run(broker.pump(), monitoring.run(), server.drained())
+            await server.run(
+                broker.pump(), broker.archiver.run(), monitoring.run(), server.drained()
+            )
     lock.release()

@@ -38,14 +38,21 @@ class Checkpoints:
         self._step = 0
 
     def exists(self, checkpoint: Checkpoint) -> bool:
-        return bool(self._path(checkpoint.trainer, checkpoint.step).exists())
+        return bool(self._path_of(checkpoint).exists())
+
+    def find(self, logged: Checkpoint) -> Checkpoint | None:
+        """Looks in this trainer's `checkpoint_dir`, and then in the one that it was written to."""
+        here = Checkpoint(step=logged.step, trainer=logged.trainer)
+        return next(filter(self.exists, [here, logged] if logged.folder else [here]), None)
 
     def begin_save(self, step: int, state: State) -> None:
         """Returns once the state is copied. The writing goes on in the background."""
         self._step = step
         items = {name: ocp.args.StandardSave(item) for name, item in state._asdict().items()}
         with self._writing():
-            self._checkpointer.save(self._path(self.trainer, step), ocp.args.Composite(**items))
+            self._checkpointer.save(
+                self._folder / self.trainer / str(step), ocp.args.Composite(**items)
+            )
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises why it failed."""
@@ -55,7 +62,7 @@ class Checkpoints:
     def restore(self, checkpoint: Checkpoint, shapes: State) -> State:
         """`shapes` carry the shardings, which need not be those that it was saved with."""
         items = {name: ocp.args.StandardRestore(item) for name, item in shapes._asdict().items()}
-        path = self._path(checkpoint.trainer, checkpoint.step)
+        path = self._path_of(checkpoint)
         try:
             with _reading():
                 return State(**self._checkpointer.restore(path, ocp.args.Composite(**items)))
@@ -67,18 +74,20 @@ class Checkpoints:
             ) from error
 
     def prune(self, retain: Retain) -> None:
-        """Deletes what the run's trainers have written and the log does not name."""
+        """Deletes what `retain.trainers` have written and the log does not name."""
         kept = {(checkpoint.trainer, str(checkpoint.step)) for checkpoint in retain.checkpoints}
         needed = {self.trainer, *(trainer for trainer, _ in kept)}
         try:
-            for folder in list(self._folder.iterdir()):
+            for folder in list(self._folder.iterdir()) if self._folder.exists() else []:
+                if folder.name not in retain.trainers:
+                    continue
                 if folder.name in needed:
                     for path in list(folder.iterdir()):
                         if (folder.name, path.name) not in kept and not self._is_ahead(
                             path, retain
                         ):
                             path.rmtree()
-                elif folder.name in retain.trainers:
+                else:
                     folder.rmtree()
         except Exception as error:  # A bucket's client has errors of its own.
             _log.warning("an old checkpoint could not be deleted: %s", error)
@@ -88,8 +97,9 @@ class Checkpoints:
         step = path.name.partition(".")[0]
         return path.parent.name == self.trainer and (not step.isdigit() or int(step) > retain.step)
 
-    def _path(self, trainer: str, step: int) -> epath.Path:
-        return self._folder / trainer / str(step)
+    def _path_of(self, checkpoint: Checkpoint) -> epath.Path:
+        folder = epath.Path(checkpoint.folder) if checkpoint.folder else self._folder
+        return folder / checkpoint.trainer / str(checkpoint.step)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -90,8 +90,8 @@ class TrainingLoop:
             "broker", lambda: broker.ListCheckpoints(ListCheckpointsRequest())
         )
         learner = self._learner
-        for checkpoint in reversed(logged.checkpoints):
-            if await asyncio.to_thread(self._checkpoints.exists, checkpoint):
+        for candidate in reversed(logged.checkpoints):
+            if checkpoint := await asyncio.to_thread(self._checkpoints.find, candidate):
                 state = await asyncio.to_thread(
                     self._checkpoints.restore, checkpoint, learner.shapes
                 )
@@ -104,8 +104,8 @@ class TrainingLoop:
                 return True
             _log.warning(
                 "the checkpoint of step %d is not in %s, so its steps are computed again",
-                checkpoint.step,
-                self._config.checkpoint_dir,
+                candidate.step,
+                candidate.folder or self._config.checkpoint_dir,
             )
         return False
 

@@ -18,6 +18,7 @@ from tunix_console.deploy.keeper import STATE, rescale
 from tunix_console.deploy.layout import plan_layout
 from tunix_console.deploy.objects import REPLICAS, named, pod_spec, workload
 from tunix_console.deploy.render import render
+from tunix_console.deploy.run_file import deployed_run_file
 
 REPOSITORY = Path(__file__).parents[2]
 GKE = REPOSITORY / "examples/gke/run.yaml"
@@ -55,6 +56,21 @@ def only(found, kind):
 def test_what_cannot_work_is_refused_with_the_cause(override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         plan_layout(load_run_file(GKE, [override]))
+
+
+def deployed_episodes(*overrides):
+    keys, config = read_run_file(GKE, overrides)
+    return yaml.safe_load(deployed_run_file(keys, config, plan_layout(config)))["episodes"]
+
+
+def test_a_bucket_turns_the_archive_on_unless_the_run_file_says_otherwise():
+    archive = "gs://my-bucket/tunix/qwen3-calculator/episodes"
+    assert deployed_episodes() == {"keep_steps": 10, "archive": archive}
+    assert deployed_episodes("episodes.keep_steps=3") == {"keep_steps": 3, "archive": archive}
+    assert deployed_episodes("episodes.keep_steps=null") == {"keep_steps": None}
+    assert deployed_episodes("episodes.archive=null") == {"keep_steps": 10, "archive": None}
+    with pytest.raises(InputError, match="a pod would lose the folder"):
+        deployed_episodes("episodes={keep_steps: 3, archive: here}")
 
 
 def test_a_path_outside_the_project_is_refused(rendered):

@@ -10,19 +10,22 @@ import jax
 import numpy as np
 import pytest
 
+from tests.broker.faults.test_archive import archive_now
 from tests.support import peers
 from tests.support.network import free_address, until
 from tests.support.publishing import background
 from tests.support.runs import make_config
 from tunix_broker.service import Broker
 from tunix_broker.training import packing
-from tunix_common.errors import is_disk_full
+from tunix_common.config.episodes import EpisodesConfig
+from tunix_common.errors import InputError, is_disk_full
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos import broker_pb2, broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import Checkpoint, Retain
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
+from tunix_console.debug.replay import Replay, ReplayStore
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.loop import TrainingLoop
@@ -115,6 +118,40 @@ async def test_three_steps_a_restore_and_three_equal_six_straight(compiled, tiny
     jax.tree.map(np.testing.assert_array_equal, on_host(compiled[0].state), straight)
     assert on_disk(broker.config) == [("resumed", "6"), ("straight", "3")]
     assert publisher.versions == [6]
+
+
+async def test_a_checkpoint_in_an_earlier_checkpoint_dir_is_restored_and_left_alone(
+    compiled, tiny_model, tmp_path, monkeypatch
+):
+    broker = log_steps(configure(tmp_path, tiny_model, steps=2), 2)
+    async with training(broker, compiled, "first") as (running, _, _):
+        await running
+    broker.restart(configure(tmp_path, tiny_model, steps=2, checkpoint_dir="elsewhere"))
+    monkeypatch.delattr(Learner, "accumulate")
+    async with training(broker, compiled, "second"):
+        await until(lambda: broker.run.trainer)
+        assert compiled[0].version == 2
+    assert broker.store.last_checkpoint() == (2, str(tmp_path / "run/checkpoints/first"))
+    assert on_disk(broker.config) == [("first", "2")]
+
+
+@pytest.mark.parametrize("archive", ["archive", None])
+async def test_replay_reads_the_archive_or_says_where_it_can_start(
+    compiled, tiny_model, tmp_path, archive
+):
+    config = configure(tmp_path, tiny_model, checkpoint_every=3)
+    episodes = EpisodesConfig(keep_steps=1, archive=archive and str(tmp_path / archive))
+    broker = log_steps(config.model_copy(update={"episodes": episodes}), 6)
+    async with training(broker, compiled, "t") as (running, _, _):
+        await running
+    archive_now(broker)
+    with contextlib.closing(ReplayStore(config.run_dir)) as store:
+        assert store.retention.last_step_gone() == 3
+        if archive:
+            assert list(Replay(store, start=0).compare()) == [(3, 0), (6, 0)]
+        else:
+            with pytest.raises(InputError, match=r"up to step 3 were dropped.*Use --from 3"):
+                Replay(store, start=0)
 
 
 async def test_training_goes_on_while_weights_leave_the_devices(
@@ -221,7 +258,7 @@ def test_a_write_that_fails_half_way_is_reported_and_leaves_the_last_checkpoint(
     jax.tree.map(np.testing.assert_array_equal, restored, learner.state)
 
 
-def test_pruning_spares_a_save_that_is_under_way_and_a_successors(tmp_path):
+def test_pruning_spares_a_save_that_is_under_way_and_those_of_other_trainers(tmp_path):
     for name in (
         "old/1",
         "old/2",
@@ -231,10 +268,13 @@ def test_pruning_spares_a_save_that_is_under_way_and_a_successors(tmp_path):
         "own/4",
         "own/5.tmp",
         "next/5",
+        "inherited/1",
+        "inherited/2",
     ):
         (tmp_path / name).mkdir(parents=True)
     kept = [Checkpoint(step=2, trainer="old"), Checkpoint(step=4, trainer="own")]
+    kept.append(Checkpoint(step=1, trainer="inherited"))
     retain = Retain(step=4, checkpoints=kept, trainers=["gone", "old", "own"])
     Checkpoints(str(tmp_path), "own").prune(retain)
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
-    assert left == {"old/2", "own/4", "own/5.tmp", "next/5"}
+    assert left == {"old/2", "own/4", "own/5.tmp", "next/5", "inherited/1", "inherited/2"}

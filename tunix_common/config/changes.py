@@ -3,7 +3,7 @@
 A key under `train` that is not listed here may not change, so a newly added key is frozen by default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -50,6 +50,21 @@ def differences(old: Keys, new: Keys) -> list[str]:
     A key that only one of them has, such as one added by a later release, does not count.
     """
     return [key for key in old if key in new and old[key] != new[key]]
+
+
+def changed_settings(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key that differs between two run files, with its old and its new value."""
+    if key == "environments":
+        old, new = ({e["name"]: e for e in environments} for environments in (old, new))
+        if list(old) != list(new):
+            yield key, list(old), list(new)
+    if isinstance(old, dict) and isinstance(new, dict):
+        # Elsewhere, a key that only one has was added by a release or is a whole environment.
+        names = old | new if "args" in key else [name for name in new if name in old]
+        for name in names:
+            yield from changed_settings(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, old, new
 
 
 def _portable(value: Any) -> Any:

@@ -94,7 +94,8 @@ class DeployConfig(Section):
     tag: Annotated[str, BeforeValidator(_as_tag), Field(pattern=r"^\w[\w.-]{0,127}$")] = "latest"
     """The images' tag."""
     bucket: str | None = Field(default=None, pattern=r"^gs://[a-z0-9][^\s]+$")
-    """A `gs://` folder, under which the checkpoints go into `NAME/checkpoints`."""
+    """A `gs://` folder, under which the checkpoints go into `NAME/checkpoints`. It also makes
+    `NAME/episodes` the default of `episodes.archive`, and 10 that of `episodes.keep_steps`."""
     storage: Quantity = "50Gi"
     """The size of the broker's volume, and without a bucket that of the checkpoints' too."""
     secrets: list[SecretName] = Field(default_factory=list)

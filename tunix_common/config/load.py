@@ -1,5 +1,6 @@
 """Reads a run file and its overrides, and explains what is wrong with them."""
 
+import contextlib
 import copy
 import difflib
 import typing
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from tunix_common.config.base import OverrideText
+from tunix_common.config.base import LocalPath, OverrideText
 from tunix_common.config.run import RunConfig
 from tunix_common.config.syntax import Document, explain_switch, parse_value
 from tunix_common.config.tasks import spell_out
@@ -25,6 +26,19 @@ Location = tuple[str | int, ...]
 def load_run_file(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     """Reads a run file. Each override is `dotted.key=value`, with the value in YAML."""
     return read_run_file(path, overrides)[1]
+
+
+def run_dir_of(path: Path, overrides: Sequence[str]) -> Path:
+    """The run folder, even of a run file that is complete only with further overrides."""
+    keys = Document(path).value
+    if isinstance(keys, dict):
+        for override in overrides:
+            if override.startswith("run_dir="):
+                _apply(keys, override)
+        with contextlib.suppress(ValidationError):
+            context = {"folder": path.absolute().parent}
+            return TypeAdapter(LocalPath).validate_python(keys.get("run_dir"), context=context)
+    return load_run_file(path, overrides).run_dir  # This says what is wrong.
 
 
 def read_run_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], RunConfig]:

@@ -11,6 +11,7 @@ from tunix_common.config.base import LocalPath, Section, resolve
 from tunix_common.config.credentials import Credentials
 from tunix_common.config.deploy import DeployConfig
 from tunix_common.config.environments import EnvironmentConfig
+from tunix_common.config.episodes import EpisodesConfig
 from tunix_common.config.faults import FaultsConfig
 from tunix_common.config.network import NetworkConfig
 from tunix_common.config.pipeline import EvalConfig, PipelineConfig, RolloutConfig
@@ -41,6 +42,7 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     sampler: SamplerConfig = SamplerConfig()
     train: TrainConfig
+    episodes: EpisodesConfig = EpisodesConfig()
     faults: FaultsConfig = FaultsConfig()
     network: NetworkConfig = NetworkConfig()
     telemetry: TelemetryConfig = TelemetryConfig()

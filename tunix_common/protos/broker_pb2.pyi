@@ -182,12 +182,14 @@ class StepApplied(_message.Message):
     def __init__(self, step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., spans: _Optional[_Iterable[_Union[_episode_pb2.Span, _Mapping]]] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("step", "trainer")
+    __slots__ = ("step", "trainer", "folder")
     STEP_FIELD_NUMBER: _ClassVar[int]
     TRAINER_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
     step: int
     trainer: str
-    def __init__(self, step: _Optional[int] = ..., trainer: _Optional[str] = ...) -> None: ...
+    folder: str
+    def __init__(self, step: _Optional[int] = ..., trainer: _Optional[str] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ()
@@ -299,7 +301,7 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("state", "reason", "published", "open_step", "joined", "evaluated", "evaluating", "outages", "skipped", "suspects", "lost_trials")
+    __slots__ = ("state", "reason", "published", "open_step", "joined", "evaluated", "evaluating", "outages", "skipped", "suspects", "lost_trials", "archive_problem")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WatchResponse.State]
@@ -328,6 +330,7 @@ class WatchResponse(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     LOST_TRIALS_FIELD_NUMBER: _ClassVar[int]
+    ARCHIVE_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     state: WatchResponse.State
     reason: str
     published: int
@@ -339,4 +342,5 @@ class WatchResponse(_message.Message):
     skipped: _containers.RepeatedScalarFieldContainer[str]
     suspects: int
     lost_trials: int
-    def __init__(self, state: _Optional[_Union[WatchResponse.State, str]] = ..., reason: _Optional[str] = ..., published: _Optional[int] = ..., open_step: _Optional[int] = ..., joined: _Optional[int] = ..., evaluated: _Optional[int] = ..., evaluating: _Optional[int] = ..., outages: _Optional[_Mapping[str, float]] = ..., skipped: _Optional[_Iterable[str]] = ..., suspects: _Optional[int] = ..., lost_trials: _Optional[int] = ...) -> None: ...
+    archive_problem: str
+    def __init__(self, state: _Optional[_Union[WatchResponse.State, str]] = ..., reason: _Optional[str] = ..., published: _Optional[int] = ..., open_step: _Optional[int] = ..., joined: _Optional[int] = ..., evaluated: _Optional[int] = ..., evaluating: _Optional[int] = ..., outages: _Optional[_Mapping[str, float]] = ..., skipped: _Optional[_Iterable[str]] = ..., suspects: _Optional[int] = ..., lost_trials: _Optional[int] = ..., archive_problem: _Optional[str] = ...) -> None: ...

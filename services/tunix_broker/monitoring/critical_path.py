@@ -48,5 +48,5 @@ def _last_published(store: RunStore, version: int, before: float) -> float:
 def _activity(store: RunStore, row: Row) -> list[Stretch]:
     return [
         stretch._replace(environment=row["environment"], group=row["group_id"], episode=row["idx"])
-        for stretch in flatten(store.episode(row["id"]).spans)
+        for stretch in flatten(store.spans(row["id"]))
     ]

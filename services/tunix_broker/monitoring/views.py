@@ -15,7 +15,7 @@ import pydantic
 from tunix_broker.monitoring.intervals import flatten
 from tunix_broker.monitoring.status import read_status
 from tunix_broker.monitoring.transcript import transcript
-from tunix_broker.store.episodes import conversation_of, read_episodes
+from tunix_broker.store.episodes import contents_of, conversation_of, read_episodes
 from tunix_broker.store.reports import Order, Split
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import read_spans
@@ -71,8 +71,7 @@ def timeline(store: RunStore, last: Number | None = None, steps: Number = 4) -> 
         },
         "episode_count": len(rows),
         "episodes": [
-            dict(row, stretches=[s[:4] for s in flatten(store.episode(row["id"]).spans)])
-            for row in shown
+            dict(row, stretches=[s[:4] for s in flatten(store.spans(row["id"]))]) for row in shown
         ],
         "spans": [span._asdict() for span in read_spans(store, start, end, _MAX_SPANS)],
     }
@@ -102,12 +101,12 @@ def browse(
 
 def episode(store: RunStore, id: Number) -> Iterator[Item]:
     if row := store.reports.summary(id):
-        body = store.episode(id)
+        task_json, body = contents_of(store, row["group"], id)
         conversation = conversation_of(body)
         yield dict(
             row,
             # As text, because these may hold numbers that JavaScript cannot.
-            task_json=store.task_json(row["group"]),
+            task_json=task_json,
             messages=conversation["messages"],
             transcript=transcript(conversation),
             error=body.error,
@@ -132,7 +131,7 @@ def trace(store: RunStore, first: Number = 1, last: Number | None = None) -> Ite
     for span in read_spans(store, start, end):
         yield span._asdict()
     for id in store.reports.episode_ids_during(start, end):
-        row, spans = store.reports.summary(id), store.episode(id).spans
+        row, spans = store.reports.summary(id), store.spans(id)
         assert row is not None
         yield dict(row, spans=[(s.name, s.start, s.end, s.detail) for s in spans if s.end])
 

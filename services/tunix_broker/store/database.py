@@ -29,6 +29,10 @@ class NoRun(InputError):
     """No run has begun in this folder."""
 
 
+class Unreadable(InputError):
+    """SQLite refuses the file."""
+
+
 def digest(content: bytes) -> str:
     """The key under which a task is stored."""
     return xxhash.xxh3_128_hexdigest(content)
@@ -38,6 +42,7 @@ class Database:
     """A connection to a run's `run.db`. Writes gather in one transaction until `commit`."""
 
     def __init__(self, run_dir: Path, *, write: bool) -> None:
+        self.is_writer = write
         self._run_dir = run_dir
         self._path = run_dir.absolute() / DATABASE_FILE
         self._opened_as: list[tuple[int, int]] | None = None
@@ -47,12 +52,27 @@ class Database:
         try:
             self._connection = self._open_to_write() if write else self._open_to_read()
         except sqlite3.DatabaseError as error:
-            raise InputError(f"{self._path} cannot be opened: {error}.") from error
+            raise Unreadable(f"{self._path} cannot be opened: {error}.") from error
 
     @property
     def is_old(self) -> bool:
         """Whether it is a reader's, on a folder that must stay as an earlier release left it."""
         return self._opened_as is not None
+
+    def folder_id(self) -> str:
+        """Tells this run folder from its copies, and from an earlier run in the same place."""
+        began = self.value("SELECT min(time) FROM configs")
+        return digest(f"{self._path.resolve()} {self._path.stat().st_ino} {began}".encode())[:12]
+
+    def portable(self, location: str) -> str:
+        """A place inside the run folder is logged relative to it, so that the run can be moved."""
+        path = Path(location)
+        inside = path.is_relative_to(self._path.parent)
+        return str(path.relative_to(self._path.parent)) if inside else location
+
+    def located(self, logged: str) -> str:
+        """The reverse of `portable`."""
+        return logged if "://" in logged else str(self._path.parent / logged)
 
     def _open_to_write(self) -> sqlite3.Connection:
         connection = _connect(self._path, "mode=rwc")
@@ -62,6 +82,8 @@ class Database:
             connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
+            # Some builds would overwrite each episode that leaves for the archive with zeros.
+            connection.execute("PRAGMA secure_delete = OFF")
             for number in range(version + 1, FORMAT_VERSION + 1):
                 _migrate(connection, number)
         return connection

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tunix_broker.store.retention import Dropped
 from tunix_broker.store.run_store import RunStore
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
@@ -22,14 +23,15 @@ def read_episodes(
     """Yields episodes in the order in which they were stored; with `last`, only the last so many."""
     published = store.published()
     for id in store.reports.episode_ids(step, split, last):
-        row, episode = store.reports.episode_figures(id), store.episode(id)
+        row = store.reports.episode_figures(id)
+        task_json, episode = contents_of(store, row["group_id"], id)
         trained = row["advantage"] is not None and 0 < (row["step"] or 0) <= published
         conversation = conversation_of(episode)
         for described, segment in zip(conversation["segments"], episode.segments, strict=True):
             described |= _arrays(segment)
         yield {
             "environment": row["environment"],
-            "task": json.loads(store.task_json(row["group_id"])),
+            "task": json.loads(task_json),
             "split": "train" if row["evaluation"] is None else "eval",
             "group": row["group_id"],
             "index": row["idx"],
@@ -45,6 +47,15 @@ def read_episodes(
             "seconds": row["seconds"],
             **conversation,
         }
+
+
+def contents_of(store: RunStore, group: int, id: int) -> tuple[str, Episode]:
+    """An episode's task and body. If it was dropped, the task is null and the body says only that."""
+    try:
+        episode = store.episode(id)
+        return store.task_json(group), episode
+    except Dropped as dropped:
+        return "null", Episode(error=str(dropped))
 
 
 def conversation_of(episode: Episode) -> Json:

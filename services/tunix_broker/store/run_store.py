@@ -6,7 +6,7 @@ are in `reports`. Writes gather in a transaction, and no peer is told of one bef
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from tunix_broker.store.blobs import Blobs, TableBlobs
 from tunix_broker.store.database import Database, digest
 from tunix_broker.store.records import BatchLayout, Group, Row, SegmentKey
 from tunix_broker.store.reports import Reports
+from tunix_broker.store.retention import Dropped, Retention
 from tunix_common.episodes import NOT_SAMPLED, status_name
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_common.protos.episode_pb2 import Episode, Reply
+from tunix_common.protos.episode_pb2 import Episode, Reply, Span
 from tunix_common.rpc.arrays import unpack_ints
 
 _GROUP_FIELDS = (
@@ -37,6 +38,7 @@ class RunStore:
         self.reports = Reports(self.db)
         self._bodies: Blobs = TableBlobs(self.db, "bodies", "id", "episode")
         self._tasks: Blobs = TableBlobs(self.db, "tasks", "digest", "json")
+        self.retention = Retention(self.db, self._bodies, self._tasks)
 
     def commit(self) -> None:
         self.db.commit()
@@ -78,9 +80,9 @@ class RunStore:
         self.db.insert("groups", **fields, task=key, started=time.time())
 
     def task_json(self, group: int) -> str:
-        return self._tasks.get(
-            self.db.value("SELECT task FROM groups WHERE id = ?", group)
-        ).decode()
+        """Like `episode`, it reads through the archive, and may raise `Dropped`."""
+        task = self._tasks.get(self.db.value("SELECT task FROM groups WHERE id = ?", group))
+        return self.retention.task_json(group) if task is None else task.decode()
 
     def environment_of(self, group: int) -> str:
         return str(self.db.value("SELECT environment FROM groups WHERE id = ?", group))
@@ -158,8 +160,21 @@ class RunStore:
         self._bodies.put(id, episode.SerializeToString())
 
     def episode(self, id: int) -> Episode:
-        """The episode with this row id, as its worker sent it."""
-        return Episode.FromString(self._bodies.get(id))
+        """The episode with this row id, as its worker sent it. Raises `Dropped` if it is gone.
+
+        A reader finds it in the archive too. The broker never asks for one that has left.
+        """
+        body = self._bodies.get(id)
+        return self.retention.episode(id) if body is None else Episode.FromString(body)
+
+    def spans(self, id: int) -> Sequence[Span]:
+        """What the episode was doing when. Empty if it is out of this store's reach."""
+        if self.db.is_writer:
+            return Episode.FromString(self._bodies.get(id) or b"").spans
+        try:
+            return self.episode(id).spans
+        except Dropped:
+            return []
 
     def has_episode(self, group: int, index: int) -> bool:
         query = "SELECT 1 FROM episodes WHERE group_id = ? AND idx = ?"
@@ -246,25 +261,33 @@ class RunStore:
     # Trainers and their checkpoints
 
     def add_trainer(self, name: str) -> None:
-        self.db.execute("INSERT OR IGNORE INTO trainers (name) VALUES (?)", name)
+        statement = "INSERT OR IGNORE INTO trainers (name, folder_id) VALUES (?, ?)"
+        self.db.execute(statement, name, self.db.folder_id())
 
     def trainers(self) -> list[str]:
         """The name of every trainer process, in the order in which they first connected."""
         return self.db.column("SELECT name FROM trainers ORDER BY id")
 
+    def own_trainers(self) -> list[str]:
+        """Without those that worked for the folder of which this one is a copy."""
+        query = "SELECT name FROM trainers WHERE folder_id = ? ORDER BY id"
+        return self.db.column(query, self.db.folder_id())
+
     def add_checkpoint(self, step: int, folder: str, keep: int | None) -> None:
         """Also forgets all but the latest `keep` checkpoints."""
-        if Path(folder).is_relative_to(self.run_dir):
-            folder = str(Path(folder).relative_to(self.run_dir))  # So the run can be moved.
-        self.db.execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", step, folder)
+        statement = "INSERT OR REPLACE INTO checkpoints VALUES (?, ?)"
+        self.db.execute(statement, step, self.db.portable(folder))
         if keep:
             latest = "SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?"
             self.db.execute(f"DELETE FROM checkpoints WHERE step NOT IN ({latest})", keep)
 
+    def forget_checkpoints(self, after: int) -> None:
+        self.db.execute("DELETE FROM checkpoints WHERE step > ?", after)
+
     def checkpoints(self) -> list[tuple[int, str]]:
         """Oldest first: each one's step, and its trainer's folder, in which it is `STEP/`."""
         return [
-            (step, folder if "://" in folder else str(self.run_dir.absolute() / folder))
+            (step, self.db.located(folder))
             for step, folder in self.db.rows("SELECT step, folder FROM checkpoints ORDER BY step")
         ]
 

@@ -2,12 +2,15 @@
 
 Each trainer writes into a folder of its own, and a checkpoint counts only once it is logged here. So
 a trainer that was taken for dead, but still runs, does no harm: nobody reads what it writes.
+
+A run deletes only checkpoints that are its alone. Those that a copied run folder has inherited in a
+shared `checkpoint_dir` are read, and left for the original.
 """
 
 import json
 import re
 
-from tunix_broker.store.resuming import changes_since, keys_of
+from tunix_broker.store.resuming import keys_of, owns_checkpoint_dir, why_not_again
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import differences, recipe
@@ -20,9 +23,20 @@ class Fencing:
     def __init__(self, config: RunConfig, store: RunStore) -> None:
         self._config = config
         self._store = store
+        self._folder = config.checkpoint_dir.rstrip("/")
         self._recipe = recipe(keys_of(config))
         self.checkpoints = self._logged_checkpoints()
         """Oldest first."""
+        self._trainer_saved = 0
+        """The last checkpoint that the present trainer has restored or written."""
+
+    @property
+    def restart_step(self) -> int:
+        """A restart may need the steps after this one.
+
+        A trainer falls back on the checkpoint before the last if that is missing or damaged.
+        """
+        return min([self._trainer_saved, *(c.step for c in self.checkpoints[-2:])])
 
     def why_unfit(self, hello: TrainerHello) -> str | None:
         """Says why this trainer would not compute the run's steps, if so."""
@@ -40,30 +54,35 @@ class Fencing:
                 f"The trainer and the broker differ in {', '.join(keys)}. Restart both with the "
                 "same run file."
             )
-        if keys := changes_since(self._store, hello.version, self._recipe):
-            return (
-                f"The trainer starts from version {hello.version}, but some of the steps since were "
-                f"taken with another {' and '.join(keys)}. Put the last checkpoint back in "
-                f"{self._config.checkpoint_dir}."
-            )
-        return None
+        return why_not_again(self._store, self._config, hello.version)
 
     def claim(self, trainer: str) -> bool:
         """A new trainer replaces all earlier ones. Returns False for one that has been replaced."""
         self._store.add_trainer(trainer)
-        return self._store.trainers()[-1] == trainer
+        if self._store.trainers()[-1] != trainer:
+            return False
+        self._trainer_saved = 0
+        return True
 
     def record(self, checkpoint: Checkpoint) -> Retain:
         """Logs a complete checkpoint, forgets the surplus ones, and says which remain."""
         trainers = self._store.trainers()
         if 0 < checkpoint.step <= self._store.published() and checkpoint.trainer in trainers:
-            folder = f"{self._config.checkpoint_dir.rstrip('/')}/{checkpoint.trainer}"
-            self._store.add_checkpoint(checkpoint.step, folder, self._config.train.keep_checkpoints)
-            self.checkpoints = self._logged_checkpoints()
+            self._trainer_saved = checkpoint.step
+            # One that was restored from an earlier checkpoint_dir is logged already, as being there.
+            if not checkpoint.folder:
+                folder = f"{self._folder}/{checkpoint.trainer}"
+                keep = self._config.train.keep_checkpoints
+                self._store.add_checkpoint(checkpoint.step, folder, keep)
+                self.checkpoints = self._logged_checkpoints()
+        if not owns_checkpoint_dir(self._config):
+            trainers = self._store.own_trainers()
         return Retain(step=checkpoint.step, checkpoints=self.checkpoints, trainers=trainers)
 
     def _logged_checkpoints(self) -> list[Checkpoint]:
-        return [
-            Checkpoint(step=step, trainer=folder.rpartition("/")[2])
-            for step, folder in self._store.checkpoints()
-        ]
+        checkpoints = []
+        for step, path in self._store.checkpoints():
+            folder, _, trainer = path.rpartition("/")
+            earlier = None if folder == self._folder else folder
+            checkpoints.append(Checkpoint(step=step, trainer=trainer, folder=earlier))
+        return checkpoints

@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,8 +27,8 @@ def train(
     ] = False,
 ) -> None:
     """Run all services on this machine. Run it again to resume."""
-    config = _run(run_file, overrides or [], fresh)
-    _summarize(config.run_dir)
+    config, published_before = _run(run_file, overrides or [], fresh)
+    _summarize(config.run_dir, published_before)
 
 
 def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
@@ -46,21 +47,32 @@ def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
     print(f"To read the episodes: tunixctl episodes {shlex.quote(str(folder))}")
 
 
-def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfig":
+def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["RunConfig", int]:
+    """Returns the run's settings, and the step that it had published before this start."""
+    from tunix_broker.store.resuming import check_resumable
     from tunix_common.config import load_run_file
+    from tunix_console.local import run_folder
     from tunix_console.local.launcher import RunFailed, launch
+    from tunix_console.local.overrides import remember
     from tunix_console.local.preflight import preflight
-    from tunix_console.local.run_folder import report_changes, set_aside
     from tunix_console.views.progress import Progress
     from tunix_console.views.transcripts import plain_console
 
     console = plain_console()
+    if not fresh:
+        overrides = [*_earlier_overrides(run_file, overrides, console.print), *overrides]
     config = load_run_file(run_file, overrides)
     tasks = preflight(config, console.print)
-    if fresh and (old := set_aside(config, run_file)):
+    if fresh and (old := run_folder.set_aside(config, run_file)):
         console.print(f"The old run is now {old}")
-    progress = Progress(config, console)
-    report_changes(config, run_file, tasks, progress.warn)
+    with run_folder.sole_use(config.run_dir):
+        check_resumable(config)
+        published = run_folder.published_step(config.run_dir)
+        progress = Progress(config, console)
+        run_folder.forget_lost_checkpoints(config, progress.warn)
+        run_folder.report_settings(config, console.print)
+        remember(config, run_file, overrides)
+    run_folder.report_changes(config, run_file, tasks, progress.warn)
     try:
         with progress.spinner:
             launch(config, run_file, overrides, progress)
@@ -71,13 +83,22 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> "RunConfi
         how = ", without --fresh," if fresh else ""
         print(f"Stopped. Run the same command again{how} to resume.", file=sys.stderr)
         raise typer.Exit(130) from None
-    return config
+    return config, published
 
 
-def _summarize(run_dir: Path) -> None:
+def _earlier_overrides(run_file: Path, given: list[str], say: Callable[[str], None]) -> list[str]:
+    from tunix_common.config.load import run_dir_of
+    from tunix_console.local.overrides import still_in_force
+
+    earlier = still_in_force(run_dir_of(run_file, given), run_file, given)
+    if earlier:
+        say(f"Still in force from an earlier start: {shlex.join(earlier)}")
+    return earlier
+
+
+def _summarize(run_dir: Path, published_before: int) -> None:
     from tunix_broker.metrics.troubles import count_troubles
     from tunix_broker.store.episodes import read_episodes
-    from tunix_broker.store.journals import EVALS_FILE
     from tunix_broker.store.run_store import RunStore
     from tunix_console.views.progress import describe_score, describe_troubles
     from tunix_console.views.transcripts import plain_console, show_episode
@@ -85,14 +106,21 @@ def _summarize(run_dir: Path) -> None:
     console = plain_console()
     console.print()
     with contextlib.closing(RunStore(run_dir)) as store:
+        trained = store.published() > published_before
+        scores = [json.loads(line) for _, line in store.reports.lines_after("evaluations", -1)]
         # The very last to end is likelier than others to have gone wrong, so show a middling one.
-        graded = [e for e in read_episodes(store, last=100) if e["reward"] is not None]
+        episodes = read_episodes(store, step=store.published() or None, last=100)
+        graded = [e for e in episodes if e["reward"] is not None]
         if graded:
             show_episode(console, sorted(graded, key=lambda e: e["reward"])[len(graded) // 2])
         for line in describe_troubles(count_troubles(store.reports.troubled_since(0))):
             console.print(line)
         checkpoint = store.last_checkpoint()
-    scores = [json.loads(line) for line in (run_dir / EVALS_FILE).read_text().splitlines()]
+    if published_before and not trained:
+        console.print(
+            f"Nothing was trained: the run had already finished, at step {published_before}. To go "
+            "on, raise train.steps or train.epochs. To start again, add --fresh."
+        )
     for score in scores[:1] + scores[1:][-1:]:
         when = f"after step {score['step']}" if score["step"] else "before training"
         console.print(f"Held-out score {when}: {describe_score(score)}")

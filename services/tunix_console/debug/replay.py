@@ -42,8 +42,15 @@ class Replay:
         if not self.end:
             raise InputError(f"{store.run_dir} has no step to replay yet.")
         self._kept = {step: folder for step, folder in store.checkpoints() if _exists(step, folder)}
-        earlier = [step for step in self._kept if step < self.end]
+        dropped = store.retention.last_step_dropped()
+        earlier = [step for step in self._kept if dropped <= step < self.end]
         self.start = min(earlier, default=0) if start is None else start
+        if self.start < dropped:
+            cure = f"Use --from {min(earlier)}." if earlier else "No later checkpoint is left."
+            raise InputError(
+                f"The episodes up to step {dropped} were dropped, under episodes.keep_steps with no "
+                f"archive, so a replay cannot start before that. {cure}"
+            )
         if self.start not in (0, *self._kept):
             choices = ", ".join(map(str, (0, *self._kept)))
             raise InputError(f"--from: step {start} has no checkpoint. Choose from {choices}.")

@@ -11,6 +11,7 @@ from tunix_console.deploy.layout import ClusterLayout
 from tunix_console.deploy.yaml_text import to_yaml
 
 PORT = 7400
+_KEEP_STEPS = 10
 
 
 def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLayout) -> str:
@@ -33,10 +34,25 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     if layout.sampler and config.sampler.engine != "jax" and not config.sampler.tensor_parallel:
         # Left to themselves, these engines would use one of the pod's devices.
         deployed["sampler"] = keys["sampler"] | {"tensor_parallel": layout.sampler.tpu.devices}
+    if episodes := _episodes(keys.get("episodes") or {}, config, layout):
+        deployed["episodes"] = episodes
     # Without the `deploy` section, a change to it alone does not restart the services.
     deployed.pop("deploy", None)
     _check_paths(deployed)
     return to_yaml(deployed)
+
+
+def _episodes(keys: dict[str, Any], config: RunConfig, layout: ClusterLayout) -> dict[str, Any]:
+    """With `deploy.bucket`, old episodes go there, unless the `episodes` section says otherwise."""
+    if (archive := config.episodes.archive) and "://" not in archive:
+        raise InputError(
+            f"episodes.archive: a pod would lose the folder {archive}. Name a gs:// folder, or leave "
+            "it out and set deploy.bucket."
+        )
+    if not config.deploy.bucket or keys.get("keep_steps", _KEEP_STEPS) is None:
+        return keys
+    archive = f"{config.deploy.bucket.rstrip('/')}/{layout.namespace}/episodes"
+    return {"keep_steps": _KEEP_STEPS, "archive": archive} | keys
 
 
 def _check_paths(value: Any, key: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Readies the run folder: sets an old run aside, or says what has changed since it last started."""
+"""Readies the run folder: sets an old run aside, or checks it and says what has changed."""
 
 import contextlib
 import itertools
@@ -12,10 +12,19 @@ from pathlib import Path
 
 import filelock
 import xxhash
+from etils import epath
 
-from tunix_broker.store.database import DATABASE_FILE
+from tunix_broker.store.database import DATABASE_FILE, NoRun
+from tunix_broker.store.journals import last_journaled_step
+from tunix_broker.store.resuming import (
+    checkpoints_on_disk,
+    keys_of,
+    recorded_settings,
+    why_not_again,
+)
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
+from tunix_common.config.changes import changed_settings
 from tunix_common.errors import InputError
 from tunix_common.user_code.loading import map_references
 
@@ -48,7 +57,8 @@ def sole_use(run_dir: Path) -> Iterator[None]:
 def set_aside(config: RunConfig, run_file: Path) -> Path | None:
     """Renames the run folder to NAME.1, or NAME.2 and so on. Returns None if it holds no run."""
     run_dir = config.run_dir
-    if not (run_dir / DATABASE_FILE).exists():
+    has_log = (run_dir / DATABASE_FILE).exists()
+    if not (has_log or last_journaled_step(run_dir) or checkpoints_on_disk(config)):
         return None
     sources = [s for e in config.environments for s in (e.tasks, e.eval_tasks) if s and s.file]
     needed = [run_file.resolve(), Path.cwd(), config.model, *sources, *_code_files(config)]
@@ -57,8 +67,7 @@ def set_aside(config: RunConfig, run_file: Path) -> Path | None:
             raise InputError(
                 f"--fresh would move {run_dir}, which holds {path}. Change run_dir instead."
             )
-    with contextlib.closing(RunStore(run_dir)) as store:
-        earlier = (store.config() or {}).get("train", {}).get("checkpoint_dir")
+    earlier = recorded_settings(run_dir).get("train", {}).get("checkpoint_dir")
     if earlier == config.checkpoint_dir and not Path(earlier).is_relative_to(run_dir):
         raise InputError(
             f"train.checkpoint_dir: {earlier} holds the old run's checkpoints. "
@@ -67,6 +76,51 @@ def set_aside(config: RunConfig, run_file: Path) -> Path | None:
     names = (run_dir.with_name(f"{run_dir.name}.{number}") for number in itertools.count(1))
     with sole_use(run_dir):
         return run_dir.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def published_step(run_dir: Path) -> int:
+    with contextlib.suppress(NoRun), contextlib.closing(RunStore(run_dir)) as store:
+        return store.published()
+    return 0
+
+
+def report_settings(config: RunConfig, say: Callable[[str], None]) -> None:
+    """Says each setting that differs from the run's last start."""
+    for key, old, new in changed_settings(recorded_settings(config.run_dir), keys_of(config)):
+        old, new = (json.dumps(value, ensure_ascii=False) for value in (old, new))
+        say(f"Changed since the last start: {key} was {old}, and is now {new}")
+
+
+def forget_lost_checkpoints(config: RunConfig, warn: Callable[[str], None]) -> None:
+    """If the last checkpoints are gone, has the run compute them again, even if it had finished.
+
+    The broker cannot see the trainer's disk, and so this is done here, where both are.
+    """
+    try:
+        store = RunStore(config.run_dir)
+    except NoRun:
+        return
+    with contextlib.closing(store):
+        logged = store.checkpoints()
+        left = next((step for step, f in reversed(logged) if _is_there(config, step, f)), 0)
+        if left == store.saved_step():
+            return
+        lost = f"the checkpoint of step {logged[-1][0]} is no longer in {logged[-1][1]}."
+        if reason := why_not_again(store, config, left):
+            raise InputError(f"The run cannot go on: {lost}\n{reason}")
+    warn(f"{lost} The steps after step {left} are computed again from the log.")
+    with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
+        store.forget_checkpoints(after=left)
+        store.commit()
+
+
+def _is_there(config: RunConfig, step: int, logged_folder: str) -> bool:
+    """Where it was written, or moved to the present `checkpoint_dir`."""
+    moved = epath.Path(config.checkpoint_dir) / logged_folder.rpartition("/")[2]
+    try:
+        return any((folder / str(step)).exists() for folder in (moved, epath.Path(logged_folder)))
+    except Exception as error:  # A bucket's client has errors of its own.
+        raise InputError(f"The checkpoints in {logged_folder} cannot be listed: {error}") from error
 
 
 def report_changes(

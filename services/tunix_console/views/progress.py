@@ -9,8 +9,9 @@ from typing import Any
 from rich.console import Console
 
 from tunix_broker.metrics.troubles import Troubles, count_troubles
+from tunix_broker.store.database import NoRun
 from tunix_broker.store.episodes import read_episodes
-from tunix_broker.store.journals import EVALS_FILE, METRICS_FILE
+from tunix_broker.store.reports import Series
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import WatchResponse
@@ -27,7 +28,7 @@ _FAILURES = {
 
 
 class Progress:
-    """Prints the lines of `tunixctl train`, from the broker's updates and the run's metrics files."""
+    """Prints the lines of `tunixctl train`, from the broker's updates and the run's log."""
 
     def __init__(self, config: RunConfig, console: Console) -> None:
         self._config = config
@@ -35,15 +36,16 @@ class Progress:
         self.spinner = console.status("Starting")
         self._began = time.monotonic()
         self._starting: list[str] = []
-        self._read = {METRICS_FILE: 0, EVALS_FILE: 0}
+        self._last_shown = {"steps": -1, "evaluations": -1}
+        self._archive_problem = ""
         self._flat_steps = 0
         self._gap_checked = False
         self._absent: set[str] = set()
         self._skipped: set[str] = set()
         self._has_suspects = False
         self._named_causes: set[str] = set()
-        list(self._new_lines(EVALS_FILE))
-        if earlier := list(self._new_lines(METRICS_FILE)):
+        self._new_lines("evaluations")
+        if earlier := self._new_lines("steps"):
             console.print(f"Resuming {config.run_dir} after step {earlier[-1]['step']}")
 
     def starting(self, name: str) -> None:
@@ -57,8 +59,8 @@ class Progress:
         self._say(f"{name}: ready")
 
     def show(self, update: WatchResponse) -> None:
-        lines = [(line["time"], self._show_step, line) for line in self._new_lines(METRICS_FILE)]
-        lines += [(line["time"], self._show_score, line) for line in self._new_lines(EVALS_FILE)]
+        lines = [(line["time"], self._show_step, line) for line in self._new_lines("steps")]
+        lines += [(line["time"], self._show_score, line) for line in self._new_lines("evaluations")]
         for _, show, line in sorted(lines, key=lambda entry: entry[0]):
             show(line)
         self._show_outages(update)
@@ -67,6 +69,9 @@ class Progress:
         if update.suspects and not self._has_suspects:
             self.warn("a task may be killing a service. The suspects are played apart, to find it.")
         self._has_suspects = update.suspects > 0
+        if update.archive_problem not in ("", self._archive_problem):
+            self.warn(update.archive_problem)
+        self._archive_problem = update.archive_problem
         if update.state == WatchResponse.STATE_FINISHED and update.reason:
             self.warn(update.reason)
         if self._starting:
@@ -152,16 +157,16 @@ class Progress:
                     self._named_causes.add(cause)
                     self.warn(f"{_counted(count, name)}: {cause}")
 
-    def _new_lines(self, name: str) -> Iterator[dict[str, Any]]:
+    def _new_lines(self, series: Series) -> list[dict[str, Any]]:
+        lines = []
         with (
-            contextlib.suppress(FileNotFoundError),
-            (self._config.run_dir / name).open("rb") as file,
+            contextlib.suppress(NoRun),
+            contextlib.closing(RunStore(self._config.run_dir)) as store,
         ):
-            file.seek(self._read[name])
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._read[name] += len(line)
-                    yield json.loads(line)
+            for step, line in store.reports.lines_after(series, self._last_shown[series]):
+                self._last_shown[series] = step
+                lines.append(json.loads(line))
+        return lines
 
     def _say(self, text: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._began), 60)

@@ -31,6 +31,8 @@ def show_episode(console: Console, episode: dict[str, Any]) -> None:
     outcome = episode["error"] if episode["reward"] is None else f"reward {episode['reward']:g}"
     name = f"{episode['environment']}, group {episode['group']}, episode {episode['index']}"
     console.print(printable(f"{name} ({when}): {episode['status']}, {outcome}"), style="bold")
+    if episode["task"] is None:
+        console.print("Its messages were dropped, under episodes.keep_steps.", style="dim")
     for message in transcript(episode):
         show_message(console, message)
     console.print()

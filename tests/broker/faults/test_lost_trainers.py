@@ -1,9 +1,13 @@
 """A trainer's successor, and what the old one can still do."""
 
+import shutil
+
 import pytest
 
 from tests.support.peers import Broker, Trainer, Worker, train_until
+from tests.support.runs import read_lines
 from tunix_broker.protocol.conversations import Refused, Replaced, Superseded
+from tunix_broker.store.journals import Journal
 
 
 def test_a_new_trainer_is_sent_the_steps_after_its_checkpoint_byte_for_byte(configure):
@@ -63,3 +67,35 @@ def test_a_trainer_with_another_run_file_is_refused(configure):
 def test_a_trainers_name_cannot_be_a_path(configure):
     with pytest.raises(Refused, match="name"):
         Trainer(Broker(configure()), "../elsewhere")
+
+
+@pytest.mark.parametrize(("shared", "deletable"), [(True, ["next"]), (False, ["first", "next"])])
+def test_a_copy_of_a_run_may_delete_only_what_it_does_not_share(
+    configure, tmp_path, shared, deletable
+):
+    train = {"checkpoint_dir": "shared"} if shared else {}
+    original = Broker(configure(train=train))
+    train_until(1, Worker(original), first := Trainer(original, "first"))
+    first.save()
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    original.restart()
+    copy = Broker(configure(train=train, run_dir="copy"))
+    for broker, expected in [(copy, deletable), (original, ["first", "next"])]:
+        trainer = Trainer(broker, "next", version=1)
+        trainer.save()
+        trainer.work()
+        assert trainer.retain.trainers == expected
+
+
+def test_a_metrics_file_that_is_harmed_during_a_run_is_written_again(configure):
+    broker = Broker(configure())
+    journal, path = Journal(broker.store, "steps", "m"), broker.config.run_dir / "m"
+    worker, trainer = Worker(broker), Trainer(broker)
+    harms = [path.touch, path.unlink, lambda: path.write_text("x"), path.unlink, path.rmdir]
+    for step, harm in enumerate(harms, 1):
+        harm()
+        if step == 4:
+            path.mkdir()
+        train_until(step, worker, trainer)
+        journal.update()
+        assert step == 4 or [line["step"] for line in read_lines(path)] == [*range(1, step + 1)]

@@ -1,4 +1,5 @@
--- Format 2: a task is stored once, however many groups play it, and episodes count their replies.
+-- Format 2: a task is stored once, however many groups play it; episodes count their replies; and old
+-- groups can leave for an archive.
 
 CREATE TABLE tasks (
     digest TEXT PRIMARY KEY,
@@ -22,3 +23,19 @@ CREATE TABLE owed_tasks (
     PRIMARY KEY (environment, place)
 );
 ALTER TABLE groups ADD COLUMN repeats INTEGER;  -- the place that it plays again; it has none of its own
+
+-- Under episodes.keep_steps, a group's bodies and its task leave in two stages. First it is given a
+-- file, with all the other groups of that file. Then they are deleted, a few groups at a time.
+CREATE TABLE archive_files (
+    id INTEGER PRIMARY KEY,
+    folder TEXT NOT NULL,  -- relative to the run folder if inside it
+    name TEXT NOT NULL
+);
+ALTER TABLE groups ADD COLUMN file INTEGER;       -- in `archive_files`, or 0 if it was dropped
+ALTER TABLE groups ADD COLUMN row_group INTEGER;  -- its part of that file
+ALTER TABLE groups ADD COLUMN on_disk INTEGER NOT NULL DEFAULT 1;
+CREATE INDEX groups_on_disk_by_file ON groups (file) WHERE on_disk;
+CREATE INDEX groups_on_disk_by_task ON groups (task) WHERE on_disk;
+
+-- Which copy of the run folder the trainer worked for. NULL for those of format 1.
+ALTER TABLE trainers ADD COLUMN folder_id TEXT;

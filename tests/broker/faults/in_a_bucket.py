@@ -1,0 +1,37 @@
+"""The archive in a stand-in for a bucket. `test_archive.py` runs this with no network but loopback."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.broker.faults.test_archive import archive_now, everything, on_disk, trained
+from tests.support.bucket import bucket
+from tests.support.runs import make_config
+from tunix_common.errors import InputError
+
+folder, model = map(Path, sys.argv[1:])
+config = make_config(
+    folder,
+    model,
+    pipeline={"groups_per_step": 2, "max_staleness": 0},
+    train={"steps": 10},
+    episodes={"keep_steps": 2, "archive": "gs://mine/episodes"},
+)
+with bucket() as server:
+    broker, _, _ = trained(config, 6)
+    before = everything(broker)
+    server.refusing = True
+    with pytest.raises(OSError, match="no access"):
+        archive_now(broker)
+    assert on_disk(broker) == [1, 2, 3, 4, 5, 6]
+
+    server.refusing = False
+    archive_now(broker)
+    (name,) = server.objects
+    assert name.startswith("mine/episodes/") and on_disk(broker) == [5, 6]
+    assert everything(broker) == before
+
+    server.objects.clear()
+    with pytest.raises(InputError, match="cannot be read from the archive gs://mine/episodes"):
+        everything(broker)
