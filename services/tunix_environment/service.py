@@ -68,7 +68,8 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
         self._places.add(instance)
         try:
             allowed: tuple[str, ...] = ("reset",)
-            async for request in requests:
+            # Not `requests`, which like this loop would keep the Reset, and its task, for a turn.
+            while (request := await context.read()) is not grpc.aio.EOF:
                 if (kind := request.WhichOneof("request")) not in allowed:
                     fault = f"expected {' or '.join(allowed)}, found {kind or 'an empty request'}"
                     await context.abort(grpc.StatusCode.FAILED_PRECONDITION, fault)
@@ -79,6 +80,7 @@ class Host(environment_pb2_grpc.EnvironmentServiceServicer):
                 if kind == "finish":
                     return
                 allowed = ("step", "finish")
+                del request
         finally:
             # In a task of its own, since gRPC cancels this one when the client goes.
             closing = asyncio.create_task(self._close(instance))

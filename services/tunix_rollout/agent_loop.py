@@ -229,11 +229,11 @@ class _Attempt:
         first = await self._environment.reset(
             Reset(
                 environment=lease.environment,
-                task_json=lease.task_json,
                 group_id=lease.hold.group,
                 pair_index=episode.index,
                 seed=lease.seed,
-            )
+            ),
+            task_json=lambda: lease.task_json,
         )
         agent = await self._call(
             lambda: AgentAdapter(

@@ -46,6 +46,8 @@ class Replica:
     asked: float | None = None
     """When the health check that is under way was sent."""
     earlier_silence: float = 0
+    large_message: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while one is sent to it."""
 
     @property
     def silent_seconds(self) -> float:

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -25,6 +26,8 @@ from tunix_common.rpc.streams import Stream
 from tunix_common.rpc.values import MAX_REWARD
 from tunix_common.telemetry.names import Cause, Detail, SpanName
 from tunix_common.telemetry.timeline import Timeline
+
+_LARGE_TASK = 2**18
 
 
 class ContractError(Exception):
@@ -53,8 +56,11 @@ class EnvironmentClient:
         self._replica: Replica
         self._stream: Stream[PlayRequest, PlayResponse]
 
-    async def reset(self, reset: Reset) -> Outcome:
-        """Waits for a replica that takes the episode. Its set-up has a time limit of its own."""
+    async def reset(self, reset: Reset, task_json: Callable[[], str] | None = None) -> Outcome:
+        """Waits for a replica that takes the episode. Its set-up has a time limit of its own.
+
+        `task_json` gives the task only when it is sent, so that no waiting episode holds a copy.
+        """
         while True:
             with self._timeline.span(Cause.ENVIRONMENT, Detail.NO_REPLICA):
                 replica = await self._held.enter_async_context(self._pool.take(reset.group_id))
@@ -65,7 +71,7 @@ class EnvironmentClient:
             self._held.callback(self._stream.close)
             try:
                 with self._timeline.span(Cause.ENVIRONMENT, Detail.RESET):
-                    response = await self._ask_in_time(PlayRequest(reset=reset))
+                    response = await self._in_time(self._ask_reset(reset, task_json))
                 if not response.HasField("busy"):
                     return _check_first(_checked(response, "outcome", "Reset").outcome)
                 self._pool.report_busy(replica)
@@ -110,19 +116,32 @@ class EnvironmentClient:
         start = time.monotonic()
         try:
             with self._timeline.span(name, detail):
-                response = await self._ask_in_time(request)
+                response = await self._in_time(self._stream.ask(request))
         except (grpc.aio.AioRpcError, PeerLost) as error:
             await self._check_host(error)
             raise
         self.seconds_left -= time.monotonic() - start
         return response
 
-    async def _ask_in_time(self, request: PlayRequest) -> PlayResponse:
+    async def _ask_reset(self, reset: Reset, task_json: Callable[[], str] | None) -> PlayResponse:
+        def request() -> PlayRequest:
+            request = PlayRequest(reset=reset)
+            if task_json:
+                request.reset.task_json = task_json()
+            return request
+
+        # A message is copied several times on its way, so large ones take turns.
+        is_large = task_json is not None and len(task_json()) > _LARGE_TASK
+        async with self._replica.large_message if is_large else contextlib.nullcontext():
+            await self._stream.send(request())
+        return await self._stream.receive()
+
+    async def _in_time(self, answer: Awaitable[PlayResponse]) -> PlayResponse:
         replica = self._replica
         silent_before = replica.silent_seconds
         try:
             async with asyncio.timeout(self.seconds_left):
-                return await self._stream.ask(request)
+                return await answer
         except TimeoutError:
             pass
         # The episode is not to blame if its whole host is frozen, or was for most of this wait.
