@@ -168,7 +168,9 @@ def test_another_checkpoint_dir_loses_no_checkpoint(train, tmp_path, moved):
     train()
     if moved:
         (tmp_path / "run/checkpoints").rename(tmp_path / "elsewhere")
-    assert "computed again" not in train(f"train.checkpoint_dir={tmp_path}/elsewhere")[1]
+    _, printed = train(f"train.checkpoint_dir={tmp_path}/elsewhere")
+    assert "computed again" not in printed
+    assert f"is in {tmp_path / ('elsewhere' if moved else 'run/checkpoints')}/t1" in printed
 
 
 @pytest.mark.parametrize("content", [None, b'{"step": \xff\n[]\n{}\n'])

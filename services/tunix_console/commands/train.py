@@ -69,7 +69,7 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["Ru
         check_resumable(config)
         published = run_folder.published_step(config.run_dir)
         progress = Progress(config, console)
-        run_folder.forget_lost_checkpoints(config, progress.warn)
+        run_folder.check_checkpoints(config, progress.warn)
         run_folder.report_settings(config, console.print)
         remember(config, run_file, overrides)
     run_folder.report_changes(config, run_file, tasks, progress.warn)

@@ -91,8 +91,8 @@ def report_settings(config: RunConfig, say: Callable[[str], None]) -> None:
         say(f"Changed since the last start: {key} was {old}, and is now {new}")
 
 
-def forget_lost_checkpoints(config: RunConfig, warn: Callable[[str], None]) -> None:
-    """If the last checkpoints are gone, has the run compute them again, even if it had finished.
+def check_checkpoints(config: RunConfig, warn: Callable[[str], None]) -> None:
+    """Tells the log which checkpoints have moved or are gone, so that even a finished run has one.
 
     The broker cannot see the trainer's disk, and so this is done here, where both are.
     """
@@ -102,25 +102,28 @@ def forget_lost_checkpoints(config: RunConfig, warn: Callable[[str], None]) -> N
         return
     with contextlib.closing(store):
         logged = store.checkpoints()
-        left = next((step for step, f in reversed(logged) if _is_there(config, step, f)), 0)
-        if left == store.saved_step():
-            return
-        lost = f"the checkpoint of step {logged[-1][0]} is no longer in {logged[-1][1]}."
-        if reason := why_not_again(store, config, left):
-            raise InputError(f"The run cannot go on: {lost}\n{reason}")
-    warn(f"{lost} The steps after step {left} are computed again from the log.")
-    with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
-        store.forget_checkpoints(after=left)
-        store.commit()
+        found = [(step, now) for step, then in logged if (now := _find(config, step, then))]
+        left = max((step for step, _ in found), default=0)
+        if left < store.saved_step():
+            lost = f"the checkpoint of step {logged[-1][0]} is no longer in {logged[-1][1]}."
+            if reason := why_not_again(store, config, left):
+                raise InputError(f"The run cannot go on: {lost}\n{reason}")
+            warn(f"{lost} The steps after step {left} are computed again from the log.")
+    if found != logged:
+        with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
+            store.forget_checkpoints(after=left)
+            for step, folder in found:
+                store.add_checkpoint(step, folder, keep=None)
+            store.commit()
 
 
-def _is_there(config: RunConfig, step: int, logged_folder: str) -> bool:
-    """Where it was written, or moved to the present `checkpoint_dir`."""
-    moved = epath.Path(config.checkpoint_dir) / logged_folder.rpartition("/")[2]
+def _find(config: RunConfig, step: int, logged: str) -> str | None:
+    """The checkpoint's folder: in the present `checkpoint_dir`, or else where it was written."""
+    moved = f"{config.checkpoint_dir.rstrip('/')}/{logged.rpartition('/')[2]}"
     try:
-        return any((folder / str(step)).exists() for folder in (moved, epath.Path(logged_folder)))
+        return next((f for f in (moved, logged) if epath.Path(f, str(step)).exists()), None)
     except Exception as error:  # A bucket's client has errors of its own.
-        raise InputError(f"The checkpoints in {logged_folder} cannot be listed: {error}") from error
+        raise InputError(f"The checkpoints in {logged} cannot be listed: {error}") from error
 
 
 def report_changes(
