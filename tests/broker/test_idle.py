@@ -50,6 +50,16 @@ def test_the_slowest_episode_is_blamed_and_not_those_that_ended_before_it(story)
     assert list(line["waited_for"][0].values()) == ["environment", "tool grep", "slow", 2, 1, 6]
 
 
+def test_the_time_without_a_trainer_counts_in_the_next_step(story):
+    story.group(10, [("generation", 10, 11)], step=1)
+    story.publish(1, 10, 11, 12, ("micro_batch", 11, 12))
+    story.group(12, [("generation", 12, 13)], step=2)
+    line = story.publish(2, 20, 21, 22, ("micro_batch", 20, 22))
+    assert (line["seconds"], causes(line)) == (10, {"other": 8})
+    assert line["trainer_busy"] == pytest.approx(0.2)
+    assert line["waited_for"][0]["detail"] == "no trainer"
+
+
 def test_time_before_a_replacement_started_goes_to_the_group_that_failed(story):
     story.group(10, [("reward", 10, 17)], state="failed")
     story.group(17, [("generation", 17, 18)], step=1)

@@ -56,6 +56,12 @@ def test_weights_that_overfill_a_chip_need_no_compiler_to_be_refused(tmp_path):
     assert re.search(r"interconnect +0\.0\n", said)
 
 
+def test_activations_that_overfill_a_chip_need_none_either(tmp_path):
+    arguments = ["--tpu", "v6e-16", "train.remat=false", "rollout.max_episode_tokens=32768"]
+    said = plan(tmp_path, *arguments, sizes={}, status=1).stdout
+    assert "kept activations" in said and "Remove `train.remat: false`" in said
+
+
 def test_with_a_compiler_every_bucket_is_fitted(tmp_path):
     arguments = ["--tpu", "v6e-1", "--json", "train.buckets=[32, 128]"]
     report = json.loads(plan(tmp_path, *arguments, compiler=True).stdout)

@@ -8,6 +8,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.mesh import MeshShape
 from tunix_common.models.slices import find_slice
+from tunix_trainer.planning.checks import check_slices
 from tunix_trainer.planning.device_memory import MemoryPlan, advise
 
 
@@ -43,3 +44,29 @@ def test_the_advice_goes_for_what_takes_the_memory(tmp_path, held, working, said
     assert not plan.fits
     assert all(words in advice for words in said)
     assert not_said not in advice
+
+
+@pytest.mark.parametrize(
+    ("keys", "topology", "refusal"),
+    [
+        ({"rollout": {"max_episode_tokens": 65536}}, "2x2", "the model's context"),
+        ({"train": {"mesh": {"tensor": 3}}}, "2x2", "train.mesh.tensor"),
+        ({"sampler": {"tensor_parallel": 3}}, "2x2", "num_key_value_heads"),
+        ({"sampler": {"engine": "vllm", "tensor_parallel": 3}}, "2x2", "attention heads"),
+        ({"sampler": {"engine": "vllm", "tensor_parallel": 8}}, "2x2", "at most the 4 devices"),
+        ({}, "1x1", "needs 30.5 GiB for weights"),
+        ({"sampler": {"engine": "vllm"}, "precision": "float32"}, "1x1", "needs 30.5 GiB"),
+    ],
+)
+def test_a_run_that_could_not_start_on_its_slices_is_refused(tmp_path, keys, topology, refusal):
+    model = write_config(tmp_path / "model", "Qwen3-8B", max_position_embeddings=40960)
+    deploy = {"sampler": {"tpu": "v5e", "topology": topology}}
+    config = make_config(tmp_path, model, deploy=deploy, **keys)
+    with pytest.raises(InputError, match=refusal):
+        check_slices(config, read_model_config(model), find_slice("v6e-16"))
+
+
+def test_libtpu_flags_are_refused_before_pathways_is_deployed(tmp_path, tiny_model):
+    keys = {"deploy": {"trainer": {"pathways": True}}, "train": {"libtpu_flags": ["--a=1"]}}
+    with pytest.raises(InputError, match="under Pathways"):
+        make_config(tmp_path, tiny_model, **keys)

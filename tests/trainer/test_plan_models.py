@@ -85,10 +85,10 @@ def test_host_memory_follows_what_each_process_holds(tmp_path, qwen):
         return found["trainer"] - 16, found["sampler"] - 16  # Less the runtime's own.
 
     # A copy is 15.26 GiB. The trainer has three, and a checkpoint of six, over its four hosts.
-    # A sampler has two, and three embeddings of 1.16 GiB.
-    assert memory() == (35, 34)
-    assert memory(find_slice("v6e-64")) == (9, 34)
-    assert memory(deploy={"trainer": {"pathways": True}}) == (138, 34)
+    # A sampler has two and a half, and three embeddings of 1.16 GiB.
+    assert memory() == (35, 42)
+    assert memory(find_slice("v6e-64")) == (9, 42)
+    assert memory(deploy={"trainer": {"pathways": True}}) == (138, 42)
     assert memory(lora=LoraConfig()) == (1, 4)
 
 

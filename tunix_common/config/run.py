@@ -67,6 +67,11 @@ class RunConfig(Section):
             raise ValueError(f"environments: two are named `{min(repeated)}`")
         if unknown := self.network.environments.keys() - names:
             raise ValueError(f"network.environments: no environment is named `{min(unknown)}`")
+        if self.deploy.trainer.pathways and self.train.libtpu_flags:
+            raise ValueError(
+                "train.libtpu_flags: under Pathways the trainer does not load libtpu. Leave this key "
+                "out, and add the flags to the arguments of Pathways' proxy"
+            )
         longest = self.rollout.max_episode_tokens
         for key, size in [
             ("train.buckets", max(self.train.buckets or [longest])),

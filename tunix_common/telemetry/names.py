@@ -35,10 +35,11 @@ class SpanName(enum.StrEnum):
 
 
 class Detail(enum.StrEnum):
-    """Details of an episode's spans that change the broker's account or its advice."""
+    """Details of spans that change the broker's account or its advice."""
 
     NO_REPLICA = "no replica"
     NO_SAMPLER = "no sampler"
+    NO_TRAINER = "no trainer"
     RESET = "reset"
     TOOL_PREFIX = "tool "
     """Followed by the names of the tools that were called."""

@@ -29,7 +29,7 @@ def advise(
 ) -> str:
     """`recent` sums up the last steps. `environments` are those that the platform hosts."""
     if situation["state"] == "running" and (absent := _absent(situation, environments)):
-        return f"No {absent} is reporting: start that Deployment, or see its log."
+        return f"No {absent} is reporting: see its log, or on Kubernetes start its Deployment."
     if situation["state"] == "running" and (trouble := _trouble(recent, situation)):
         return trouble
     if not recent:
@@ -42,6 +42,8 @@ def advise(
     cause = max(recent["idle"], key=recent["idle"].get)
     wait: Mapping[str, Any] = next((w for w in recent["waited_for"] if w["cause"] == cause), {})
     share = f"{recent['idle'][cause] / recent['seconds']:.0%} of its time"
+    if wait.get("detail") == Detail.NO_TRAINER:
+        return f"The trainer lost {share} to a restart: see its log for the cause."
     fact = f"The trainer waits {share} for {_SUBJECTS[cause]}{_culprit(cause, wait)}"
     if scale := _what_to_scale(cause, wait, recent, situation, environments):
         return f"{fact}: {scale}."

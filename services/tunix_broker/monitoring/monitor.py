@@ -26,6 +26,8 @@ from tunix_common.telemetry.names import CAUSES, Cause, Detail, Gauge
 _MAX_UNSAVED = 50_000
 _MAX_PATH = 10_000
 _NAMED_WAITS = 3
+# One trainer's steps follow each other with no gap, but for corrections of its clock.
+_LEAST_OUTAGE_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,7 @@ class Monitor:
         self.unsaved: deque[StoredSpan] = deque(maxlen=_MAX_UNSAVED)
         self._path: list[Stretch] = []
         """The recent critical path, kept until every sampler's idle time is matched to it."""
+        self._last_step_end = math.inf
 
     def hear(self, report: ReportRequest) -> None:
         numbers = [report.time, report.clock_offset, *report.gauges.values()]
@@ -95,7 +98,10 @@ class Monitor:
             return amount / seconds if seconds else None
 
         peak, flops = gauges.get(Gauge.PEAK_FLOPS), gauges.get(Gauge.FLOPS_PER_TOKEN)
-        return {
+        # A new trainer's own figure leaves out the time since the last one was lost.
+        waited = sum(stretch.end - stretch.start for stretch in idle)
+        busy = {"trainer_busy": max(1 - waited / seconds, 0)} if seconds else {}
+        return busy | {
             "seconds": seconds,
             "idle": seconds_by_cause(idle),
             "waited_for": _longest_waits(idle),
@@ -124,10 +130,16 @@ class Monitor:
     def _trainer_time(self, spans: Sequence[Span]) -> tuple[float | None, list[Stretch]]:
         """The step's length and its idle stretches. A report that was lost has no spans."""
         if not spans or not all(math.isfinite(span.start + span.end) for span in spans):
+            self._last_step_end = math.inf
             return None, []
         whole, *work = spans
         busy = [(span.start, span.end) for span in work if span.name not in CAUSES]
         own = [Stretch(s.start, s.end, s.name, s.detail) for s in work if s.name in CAUSES]
+        start, self._last_step_end = min(self._last_step_end, whole.start), whole.end
+        if whole.start - start < _LEAST_OUTAGE_SECONDS:
+            start = whole.start
+        else:
+            own.insert(0, Stretch(start, whole.start, Cause.OTHER, Detail.NO_TRAINER))
         # An episode that finds no sampler cannot know that one is still compiling.
         starting = [
             [
@@ -138,8 +150,8 @@ class Monitor:
             ]
             for sampler in self.of("sampler")
         ]
-        idle = explain(gaps(whole.start, whole.end, busy), own, *starting, self._path)
-        return whole.end - whole.start, idle
+        idle = explain(gaps(start, whole.end, busy), own, *starting, self._path)
+        return whole.end - start, idle
 
     def _sampler_time(self, until: float) -> dict[str, dict[str, Any]]:
         figures = {}

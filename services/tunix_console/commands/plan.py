@@ -34,12 +34,12 @@ def plan(
     from tunix_common.config import load_run_file
     from tunix_common.models.config import read_model_config
     from tunix_common.models.hub import model_folder
-    from tunix_common.models.mesh import trainer_mesh
     from tunix_common.models.slices import find_slice
+    from tunix_trainer.planning.checks import check_slices
 
     config, chosen = load_run_file(run_file, overrides or []), find_slice(tpu)
     model = read_model_config(model_folder(config.model))
-    trainer_mesh(config, model, chosen.devices)
+    check_slices(config, model, chosen)
 
     from tunix_console.views.plan import describe_plan
     from tunix_trainer.planning.absent_devices import has_tpu_compiler

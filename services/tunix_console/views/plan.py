@@ -29,6 +29,7 @@ def _setting(report: Report) -> Iterator[str]:
     yield f"Model:        {billions:.2f} billion parameters, computed in {report['precision']}"
     yield "Mesh:         " + ", ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
     yield f"Micro-batch:  {report['rows']} x {report['row_tokens']:,} tokens"
+    yield "Remat keeps:  " + ", ".join(["each layer's input", *report["kept_activations"]])
 
 
 def _counts(counted: Report) -> Iterator[str]:
@@ -62,7 +63,7 @@ def _weights(weights: Report) -> Iterator[str]:
         yield _row(
             f"by the last of {weights['samplers']}", f"{weights['last_sampler_seconds']:.1f}"
         )
-    yield _row("by one that needs a full copy", f"{weights['full_copy_seconds']:.1f}")
+    yield _row("by the first, with a full copy", f"{weights['full_copy_seconds']:.1f}")
 
 
 def _host_memory(services: dict[str, int]) -> Iterator[str]:
@@ -72,7 +73,7 @@ def _host_memory(services: dict[str, int]) -> Iterator[str]:
 
 
 def _chip_memory(report: Report) -> Iterator[str]:
-    yield "GiB on each chip"
+    yield "GiB on each of the trainer's chips"
     sizes = report["parts_gib"] | {"in all": report["needed_gib"]}
     for name, size in (sizes | {"available": report["available_gib"]}).items():
         if size is not None:
@@ -85,7 +86,7 @@ def _chip_memory(report: Report) -> Iterator[str]:
 
 def _verdict(report: Report) -> Iterator[str]:
     if report["fits"] is None:
-        yield f"Whether it fits {report['slice']} is not known: working memory comes on top of this."
+        yield f"Whether it fits {report['slice']} is not known: more working memory comes on top."
         yield "The TPU compiler gives that, on x86 Linux: pip install 'tunix-platform[tpu]'."
     elif report["fits"]:
         yield f"It fits {report['slice']}."

@@ -84,6 +84,12 @@ class RematPolicy:
     def fitted(self, length: int, lower: Callable[[Kept], Lowered]) -> Fitted:
         return Fitted(lower, self.choose(length), self._free if self._remat is None else None)
 
+    def kept_bytes(self, length: int) -> float:
+        """What the layers' inputs and the layers' chosen activations take on a device."""
+        kept = self.choose(length)
+        width = self._model.width + sum(n for name, n in self._widths().items() if name in kept)
+        return self._model.layers * self._row_bytes(length, width)
+
     def _widths(self) -> dict[Activation, int]:
         """The numbers that each takes for a token of a layer. The first saves the most time."""
         model = self._model

@@ -41,10 +41,12 @@ class MemoryPlan:
     It is None if nothing was compiled."""
     buckets: dict[int, float] = field(default_factory=dict)
     """The same for a step on each bucket alone, by the length of its rows."""
+    activations: float = 0
+    """The part of `working` that the backward pass keeps, which is known without compiling."""
 
     @property
     def total(self) -> float:
-        return sum(self.held.values()) + (self.working or 0)
+        return sum(self.held.values()) + (self.working or self.activations)
 
     @property
     def fits(self) -> bool | None:
@@ -77,6 +79,7 @@ def plan_memory(
         held={name: size for name, size in held.items() if size},
         working=max(buckets.values(), default=None),
         buckets=buckets,
+        activations=programs.remat.kept_bytes(bucket.length) / _GIB,
     )
 
 

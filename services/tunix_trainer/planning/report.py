@@ -63,7 +63,9 @@ class Planner:
 
     def _fit(self, plan: MemoryPlan) -> dict[str, Any]:
         chip, held = self._tpu.chip, sum(plan.held.values())
-        parts = plan.held if plan.working is None else plan.held | {"working memory": plan.working}
+        parts = plan.held | {"working memory": plan.working or 0}
+        if plan.working is None:
+            parts = plan.held | {"kept activations": plan.activations}
         return {
             "slice": self._tpu.name,
             "chips": self._tpu.chips,
@@ -72,6 +74,7 @@ class Planner:
             "precision": plan.precision,
             "rows": plan.rows,
             "row_tokens": plan.length,
+            "kept_activations": list(self._programs.remat.choose(plan.length)),
             "parts_gib": {name: size * chip.devices for name, size in parts.items()},
             "needed_gib": None if plan.fits is None else plan.total * chip.devices,
             "available_gib": chip.device_gib * chip.devices,
