@@ -63,9 +63,10 @@ class Planner:
 
     def _fit(self, plan: MemoryPlan) -> dict[str, Any]:
         chip, held = self._tpu.chip, sum(plan.held.values())
-        parts = plan.held | {"working memory": plan.working or 0}
         if plan.working is None:
             parts = plan.held | {"kept activations": plan.activations}
+        else:
+            parts = plan.held | {"working memory": plan.working}
         return {
             "slice": self._tpu.name,
             "chips": self._tpu.chips,
