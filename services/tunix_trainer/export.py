@@ -101,13 +101,14 @@ def _write(
     save_file(contiguous, target / files[1], metadata={"format": "pt"})
 
 
-def newest_checkpoint(folder: str) -> tuple[int, str]:
-    """The latest complete checkpoint that any trainer has written: its step, and its parent folder."""
-    found = [
+def newest_checkpoints(folder: str) -> list[tuple[int, str]]:
+    """Each trainer's latest complete checkpoint, newest first: its step, and its parent folder."""
+    found = sorted(
         (int(path.name), str(path.parent))
         for path in epath.Path(folder).glob("*/*")
         if path.name.isdigit() and ocp.utils.is_checkpoint_finalized(path)
-    ]
+    )
     if not found:
         raise InputError(f"{folder} holds no complete checkpoint.")
-    return max(found)
+    latest = {trainer: step for step, trainer in found}
+    return sorted(((step, trainer) for trainer, step in latest.items()), reverse=True)

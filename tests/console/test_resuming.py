@@ -12,6 +12,7 @@ from tests.support.runs import read_lines, write_run_file
 from tunix_broker.store.journals import METRICS_FILE, Journal
 from tunix_common.errors import InputError
 from tunix_console.commands import train as command
+from tunix_console.commands.export import export
 from tunix_console.local import launcher
 
 
@@ -142,6 +143,38 @@ def test_a_log_without_its_wal_is_refused_until_the_later_files_are_moved(train,
         train(f"run_dir={copy}")
     shutil.rmtree(copy / "checkpoints/t2/3"), (copy / METRICS_FILE).unlink()
     assert "after step 2" in train(f"run_dir={copy}")[1]
+
+
+@pytest.fixture
+def exported(run_file, tmp_path, monkeypatch):
+    """Exports by the run file, and returns the checkpoint that was chosen."""
+    chosen = []
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setattr("orbax.checkpoint.utils.is_checkpoint_finalized", lambda _: True)
+    monkeypatch.setattr("tunix_trainer.export.export", lambda *given: chosen.append(given[1:3]))
+
+    def exported():
+        export(run_file, tmp_path / "exported")
+        return Path(chosen[-1][0], str(chosen[-1][1])).relative_to(tmp_path).as_posix()
+
+    return exported
+
+
+def test_export_by_run_file_follows_overrides_and_takes_no_other_runs_checkpoint(
+    train, exported, tmp_path, capsys
+):
+    train()
+    assert exported() == "run/checkpoints/t1/2"
+    train("train.steps=3", f"train.checkpoint_dir={tmp_path / 'common'}")
+    (tmp_path / "common/another-run/9").mkdir(parents=True)
+    assert exported() == "common/t2/3" and not capsys.readouterr().err
+
+    (tmp_path / "run/run.db").unlink()
+    assert exported() == "common/another-run/9"
+    warning = capsys.readouterr().err
+    assert "no log says which were this run's" in warning and "common/t2/3" in warning
+    with pytest.raises(InputError, match=r"tunixctl export RUN\.yaml"):
+        export(tmp_path / "run", tmp_path / "exported")
 
 
 def test_a_log_that_is_damaged_is_refused(train, tmp_path):

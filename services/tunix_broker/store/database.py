@@ -48,7 +48,10 @@ class Database:
         self._opened_as: list[tuple[int, int]] | None = None
         """For a reader of an older format: the sizes and times of the files when it connected."""
         if not write and not self._path.is_file():
-            raise NoRun(f"{run_dir} is not a run folder: it has no {DATABASE_FILE}.")
+            problem = f"{run_dir} is not a run folder: it has no {DATABASE_FILE}."
+            if (run_dir / "checkpoints").is_dir():
+                problem += " If that was lost, recover the model: tunixctl export RUN.yaml FOLDER"
+            raise NoRun(problem)
         try:
             self._connection = self._open_to_write() if write else self._open_to_read()
         except sqlite3.DatabaseError as error:

@@ -18,7 +18,7 @@ def export(
         Path,
         typer.Argument(
             metavar="RUN_DIR",
-            help="A run folder. For a deployed run, its run file: the checkpoint comes from its bucket.",
+            help="A run folder. Or the run file, for a deployed run or one whose log is lost.",
         ),
     ],
     folder: Annotated[Path, typer.Argument(help="Where to write the model.")],
@@ -56,6 +56,7 @@ def export(
         export_adapter(config["model"], checkpoint_dir, step, folder, lora)
     else:
         write_model(config["model"], checkpoint_dir, step, folder, lora)
+    print(f"Read the checkpoint {checkpoint_dir}/{step}")
     print(f"The {'adapter' if adapter else 'model'} after step {step} is in {folder}")
 
 
@@ -76,11 +77,28 @@ def _from_log(run_dir: Path) -> tuple[dict[str, Any], tuple[int, str]]:
 
 
 def _from_run_file(run_file: Path) -> tuple[dict[str, Any], tuple[int, str]]:
-    """A deployed run's log is gone with its namespace, so this looks at the checkpoints themselves."""
+    """The log may be lost, or gone with a deployed run's namespace, so this looks for checkpoints."""
+    from tunix_broker.store.resuming import owns_checkpoint_dir, recorded_settings
     from tunix_common.config import load_run_file
     from tunix_console.deploy.layout import bucket_folder
-    from tunix_trainer.export import newest_checkpoint
+    from tunix_console.local.overrides import still_in_force
+    from tunix_trainer.export import newest_checkpoints
 
     config = load_run_file(run_file)
-    folder = bucket_folder(config) or config.checkpoint_dir
-    return config.model_dump(mode="json"), newest_checkpoint(folder)
+    bucket = bucket_folder(config)
+    if bucket and bucket != config.checkpoint_dir:  # Under `deploy.bucket`, each run has a folder.
+        return config.model_dump(mode="json"), newest_checkpoints(bucket)[0]
+    config = load_run_file(run_file, still_in_force(config.run_dir, run_file, []))
+    may_be_shared = not owns_checkpoint_dir(config)
+    if may_be_shared and recorded_settings(config.run_dir):
+        return _from_log(config.run_dir)
+    newest, *others = newest_checkpoints(config.checkpoint_dir)
+    if may_be_shared and others:
+        found = "".join(f"\n  {folder}/{step}" for step, folder in [newest, *others])
+        print(
+            f"warning: several trainers have written to {config.checkpoint_dir}, and no log says "
+            f"which were this run's. The first is exported:{found}\nFor another, copy its trainer's "
+            "folder into an empty one, and name that as train.checkpoint_dir.",
+            file=sys.stderr,
+        )
+    return config.model_dump(mode="json"), newest
