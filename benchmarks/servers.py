@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.runs import TUNIXCTL
+from tunix_console.local.processes import service_environment
 
 _START_SECONDS = 120
 
@@ -36,7 +37,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 def _listening(command: list[str], address: str) -> Iterator[psutil.Process]:
     with (
         tempfile.TemporaryFile("w+") as output,
-        subprocess.Popen(command, stdout=output, stderr=output) as child,
+        subprocess.Popen(command, stdout=output, stderr=output, env=service_environment()) as child,
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
