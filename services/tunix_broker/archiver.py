@@ -31,8 +31,6 @@ class Archiver:
         self._config = run.config
         self._run = run
         self._in_loop = in_loop
-        self.problem = ""
-        """Why the last file could not be written, if so."""
 
     def horizon(self) -> int:
         """The last step whose episodes may leave."""
@@ -53,7 +51,7 @@ class Archiver:
                 self._report(error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            self.problem = ""
+            self._run.archive_problem = ""
             if export:
                 await self._in_loop(functools.partial(self._record, export))
             else:
@@ -70,9 +68,9 @@ class Archiver:
             self._run.store.retention.record(export)
 
     def _report(self, error: Exception) -> None:
-        if not self.problem:
-            self.problem = (
+        if not self._run.archive_problem:
+            self._run.archive_problem = (
                 f"episodes.archive ({self._config.episodes.archive}) cannot be written: {error}. "
-                "Training goes on, and episodes stay in the run folder until it can be."
+                "Episodes stay in the run folder until it can be, and no step waits for it."
             )
-            _log.warning("%s", self.problem)
+            _log.warning("%s", self._run.archive_problem)

@@ -72,6 +72,8 @@ class Run:
         self.trainer: TrainerLink | None = None
         self.state = WatchResponse.STATE_RUNNING
         self._reason = ""
+        self.archive_problem = ""
+        """Why the archive's last file could not be written, if so."""
         if self.admission.open_step == 1:
             self.dispatcher.evaluations.begin(0)
 
@@ -237,4 +239,5 @@ class Run:
             skipped=sorted(self.outages.skipped),
             suspects=len(self.dispatcher.suspects),
             lost_trials=self.dispatcher.suspects.lost_trials,
+            archive_problem=self.archive_problem,
         )

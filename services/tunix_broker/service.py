@@ -74,7 +74,6 @@ class Broker(broker_pb2_grpc.BrokerServiceServicer):
             for journal in self._journals:
                 journal.update()
             self._progress = self._run.progress()
-            self._progress.archive_problem = self.archiver.problem
             for outbox, message in self._held:
                 outbox.put_nowait(message)
             self._held.clear()

@@ -211,9 +211,11 @@ class _Attempt:
             episode.status, episode.error = Episode.STATUS_ERROR, _describe(error)
             self.is_hopeless = isinstance(error, PromptTooLong)
             _log.warning(
-                "episode %d of group %d failed: %s",
+                "episode %d of group %d failed, on the task %.200s of `%s`: %s",
                 episode.index,
                 episode.group,
+                self._lease.task_json,
+                self._setup.environment.name,
                 episode.error,
                 exc_info=not isinstance(error, grpc.aio.AioRpcError),
             )

@@ -242,7 +242,7 @@ BROKEN = [
     ("t.json", '[\n{"a": 1},\n', "line 2: the text ends before the JSON does"),
     ("t.json", '{"data": [{"a": 1}],\n"more": 2}', "set `field: data`"),
     ("t.json", '{"q": ["x", "y"], "a": [1, 2]}', "write them as a list of objects"),
-    ("t.json", pandas.DataFrame(TASKS).to_json(orient="index"), "is a single object"),
+    ("t.json", pandas.DataFrame(TASKS).to_json(orient="index"), "is a single object.*records"),
     ("t.json", pandas.DataFrame(TASKS).to_json(orient="split"), "as a list of objects"),
     ("t.json", '[{"a":' + "[" * 600 + "]" * 600 + "}]", "line 1: .*depth"),
     (

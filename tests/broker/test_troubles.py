@@ -11,7 +11,9 @@ from tests.support.episodes import make_episode
 from tests.support.peers import Broker, Trainer, Worker
 from tests.support.runs import make_config
 from tunix_broker.metrics.troubles import count_troubles
+from tunix_broker.monitoring.status import read_status
 from tunix_common.protos.broker_pb2 import WatchResponse
+from tunix_console.views.overview import overview
 from tunix_console.views.progress import Progress, describe_score, describe_troubles
 
 
@@ -51,6 +53,8 @@ def test_a_step_and_the_summary_count_each_trouble_by_cause(tiny_model, tmp_path
         *("6 failed tool calls in training:", "  6 x search: KeyError"),
         *("2 cut-off replies in training:", "  2 x max_turn_tokens"),
     ]
+    Console(file=printed, width=200).print(overview(read_status(broker.store)))
+    assert "6 failed tool calls since step 1:\n  6 x search: KeyError" in printed.getvalue()
 
 
 def test_rare_causes_are_counted_together():

@@ -85,6 +85,16 @@ def test_the_task_and_the_seed_can_be_chosen(run_file):
         run("play", run_file, "--name=other")
 
 
+def test_a_misnamed_column_is_refused_as_train_refuses_it(tmp_path):
+    (tmp_path / "tasks.jsonl").write_text('{"frage": "1+1", "answer": "2"}\n')
+    (tmp_path / "run.yaml").write_text(
+        "model: no/model\nrun_dir: run\ntrain: {steps: 1}\nenvironments:\n"
+        '- {name: sums, tasks: tasks.jsonl, class: "tunix_common.environments:TaskEnvironment"}\n'
+    )
+    with pytest.raises(InputError, match="To rename a column"):
+        run("play", tmp_path / "run.yaml")
+
+
 def test_an_exception_keeps_its_traceback(run_file):
     with pytest.raises(ZeroDivisionError) as raised:
         run("play", run_file, replies="\n")

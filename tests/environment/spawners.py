@@ -21,6 +21,8 @@ class Parent(BaseTaskEnv):
         self.note("step")
         if action == "crash":
             os._exit(7)
+        if action == "die":
+            os.kill(os.getpid(), 9)
         if action == "sleep":
             ctypes.CDLL(None).sleep(600)
         if action == "hold the GIL":

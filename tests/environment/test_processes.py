@@ -88,15 +88,18 @@ async def test_the_worker_and_its_children_end_with_the_episode(
     assert notes.read_text().split() == events.split()
 
 
-async def test_a_worker_that_crashes_fails_only_its_episode(tmp_path):
+@pytest.mark.parametrize(
+    ("action", "how"), [("crash", "with status 7"), ("die", "of signal 9 .Kill")]
+)
+async def test_a_worker_that_crashes_fails_only_its_episode(tmp_path, action, how):
     config = config_for(tmp_path, Parent, isolation="process", args={"notes": str(tmp_path / "n")})
     async with (
         hosting(config) as (host, address),
         connect(config, address) as channel,
         family(channel) as (stream, processes),
     ):
-        with pytest.raises(grpc.aio.AioRpcError, match="process died, with status 7"):
-            await stream.ask(step("crash"))
+        with pytest.raises(grpc.aio.AioRpcError, match=f"process died, {how}"):
+            await stream.ask(step(action))
         await until(lambda: not host.open_episodes and not any(map(alive, processes[:-1])))
 
 

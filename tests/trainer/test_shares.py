@@ -1,4 +1,4 @@
-"""Which of a trainer's hosts serves which shard. The devices are stand-ins, two to each of four hosts."""
+"""Which of a trainer's hosts serves which shard. The devices are stand-ins: four hosts of two."""
 
 from collections import Counter, namedtuple
 from types import SimpleNamespace

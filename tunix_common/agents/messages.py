@@ -76,7 +76,8 @@ def _read_written(text: str) -> Any:
         if text.lstrip().startswith("{"):
             return text
         raise InputError(
-            f"the prompt begins like a list of messages, but is not valid JSON: {text[:80]}"
+            f"the prompt begins like a list of messages, but is not valid JSON: {text[:80]}. "
+            "If pandas wrote the column to a CSV, save the table as Parquet or JSON Lines instead"
         ) from None
 
 

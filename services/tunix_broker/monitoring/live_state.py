@@ -42,6 +42,7 @@ class LiveState:
             "workers_full": round(self._workers_full.value, 3),
             "trainer_silent_seconds": run.trainer.silent_seconds if run.trainer else 0,
             "suspects": progress.suspects,
+            "archive_problem": progress.archive_problem or None,
             "replicas": sorted(replicas, key=lambda r: (r["service"], r["replica"])),
             "waiting_for": self._awaited_episodes(now),
         }

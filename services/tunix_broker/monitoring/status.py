@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from tunix_broker.metrics.troubles import count_troubles
 from tunix_broker.monitoring.advice import advise
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import read_note
@@ -13,10 +14,11 @@ from tunix_common.telemetry.names import CAUSES
 
 _RECENT_STEPS = 10
 _STALE_SECONDS = 15
-_NO_SITUATION = {
+_NO_SITUATION: dict[str, Any] = {
     "time": 0,
     "state": "unknown",
     "reason": None,
+    "archive_problem": None,
     "workers_full": 0,
     "replicas": [],
     "waiting_for": [],
@@ -26,7 +28,7 @@ _NO_SITUATION = {
 def read_status(store: RunStore) -> dict[str, Any]:
     config = store.config() or {}
     environments = config.get("environments", [])
-    situation = read_note(store, "situation") or dict(_NO_SITUATION)
+    situation = _NO_SITUATION | (read_note(store, "situation") or {})
     if situation["state"] == "running" and time.time() - situation["time"] > _STALE_SECONDS:
         situation["state"] = "stopped"
     if situation["state"] != "running":
@@ -40,6 +42,9 @@ def read_status(store: RunStore) -> dict[str, Any]:
         advice = "There is no advice, because this run only evaluates."
     if not config.get("telemetry", {}).get("enabled", True):
         advice = "There is no advice, because telemetry.enabled is false."
+    # A status is read every few seconds, so it does not go through all of a long run's episodes.
+    before = max(store.published() - _RECENT_STEPS, 0)
+    troubles = count_troubles(store.reports.troubled_since(store.reports.published_at(before)))
     return {
         "run": store.run_dir.absolute().name,
         "model": config.get("model"),
@@ -49,6 +54,8 @@ def read_status(store: RunStore) -> dict[str, Any]:
         **situation,
         "advice": advice,
         "recent": recent,
+        "troubles": troubles,
+        "troubles_since_step": before + 1,
         "last_step": steps[-1] if steps else None,
         "last_evaluation": next(iter(store.reports.last_metrics("evaluations", 1)), None),
         "mix": _mix(store, environments),

@@ -27,6 +27,7 @@ def play(
     from tunix_common.config import load_run_file
     from tunix_common.protos.environment_pb2 import Reset
     from tunix_console.debug.play import play_episode
+    from tunix_console.local.preflight import check_prompt
     from tunix_console.views.transcripts import plain_console
 
     config = load_run_file(run_file, overrides or [])
@@ -36,9 +37,11 @@ def play(
     environment = config.environment(name or names[0])
     if split == Split.eval and not environment.eval_tasks:
         raise InputError(f"--split: `{environment.name}` has no `eval_tasks`.")
-    tasks = open_source(config, environment, "tasks" if split == Split.train else "eval_tasks")
+    key = "tasks" if split == Split.train else "eval_tasks"
+    tasks = open_source(config, environment, key)
     if task > len(tasks):
         raise InputError(f"--task: `{environment.name}` has only {len(tasks)} such tasks.")
+    check_prompt(environment, key, tasks[0])
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` line editing.

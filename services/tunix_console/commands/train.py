@@ -100,6 +100,7 @@ def _summarize(run_dir: Path, published_before: int) -> None:
     from tunix_broker.metrics.troubles import count_troubles
     from tunix_broker.store.episodes import read_episodes
     from tunix_broker.store.run_store import RunStore
+    from tunix_broker.store.span_store import read_note
     from tunix_console.views.progress import describe_score, describe_troubles
     from tunix_console.views.transcripts import plain_console, show_episode
 
@@ -115,6 +116,8 @@ def _summarize(run_dir: Path, published_before: int) -> None:
             show_episode(console, sorted(graded, key=lambda e: e["reward"])[len(graded) // 2])
         for line in describe_troubles(count_troubles(store.reports.troubled_since(0))):
             console.print(line)
+        if problem := (read_note(store, "situation") or {}).get("archive_problem"):
+            console.print(f"warning: {problem}", style="yellow")
         checkpoint = store.last_checkpoint()
     if published_before and not trained:
         console.print(

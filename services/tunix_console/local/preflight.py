@@ -42,7 +42,7 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
         for key in ("tasks", "eval_tasks"):
             if getattr(environment, key):
                 tasks = open_source(config, environment, key)
-                notes = _check_prompt(environment, key, tasks[0])
+                notes = check_prompt(environment, key, tasks[0])
                 digests[f"the {key} of {environment.name}"] = tasks.digest
                 say(f"{environment.name}: {_describe(tasks, key, notes)}")
     folder = model_folder(config.model)
@@ -108,7 +108,7 @@ def _check_takes_text(cls: type) -> None:
         )
 
 
-def _check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[str]:
+def check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[str]:
     """A built-in environment shows the agent its task, so a misnamed column can be caught here.
 
     Returns notes on how the task is read, where the user may have meant something else.

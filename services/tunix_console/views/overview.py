@@ -9,6 +9,7 @@ from rich.text import Text
 
 from tunix_common.telemetry.names import Cause, Gauge
 from tunix_common.terminal import printable
+from tunix_console.views.progress import describe_troubles
 
 Figures = Mapping[str, Any]
 _SHOWN_EPISODES = 8
@@ -18,6 +19,12 @@ def overview(status: Figures) -> RenderableType:
     parts: list[RenderableType] = [_headline(status), Text(printable(status["advice"]), "bold")]
     if status["reason"]:
         parts.append(Text(printable(status["reason"]), "red"))
+    # The broker of an earlier release sends neither of these.
+    if problem := status.get("archive_problem"):
+        parts.append(Text(printable(problem), "yellow"))
+    since = f"since step {status.get('troubles_since_step')}"
+    if troubles := list(describe_troubles(status.get("troubles", {}), since)):
+        parts.append(Text(printable("\n".join(troubles)), "yellow"))
     if status["recent"]:
         parts.append(_time_table(status["recent"]))
     if status["waiting_for"]:

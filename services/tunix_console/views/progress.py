@@ -176,11 +176,11 @@ class Progress:
         self._console.print(f"warning: {text}", style="yellow")
 
 
-def describe_troubles(troubles: Troubles) -> Iterator[str]:
+def describe_troubles(troubles: Troubles, when: str = "in training") -> Iterator[str]:
     """For each kind that occurred, a line with its total, and one for each cause."""
     for kind, name in (_FAILURES | {"cut_off_by": "cut-off reply"}).items():
-        if causes := troubles[kind]:
-            yield f"{_counted(sum(causes.values()), name)} in training:"
+        if causes := troubles.get(kind):
+            yield f"{_counted(sum(causes.values()), name)} {when}:"
             yield from (f"  {count} x {cause}" for cause, count in causes.items())
 
 

@@ -44,7 +44,10 @@ class IsolatedInstance:
         except (EOFError, ConnectionError):
             await asyncio.sleep(0.1)  # Its socket closes a moment before it has a status.
             status = self._processes[-1].poll()
-            raise Described(f"the episode's process died, with status {status}") from None
+            how = f"with status {status}"
+            if status and status < 0:
+                how = f"of signal {-status} ({signal.strsignal(-status)})"
+            raise Described(f"the episode's process died, {how}") from None
         if kind == Kind.FAILURE:
             raise Described(body.decode())
         return PlayResponse.FromString(body)

@@ -17,6 +17,8 @@ from tests.support.network import until
 from tests.support.peers import Broker, Trainer, Worker, train_until
 from tests.support.publishing import background
 from tunix_broker import archiver, service
+from tunix_broker.monitoring.live_state import LiveState
+from tunix_broker.monitoring.monitor import Monitor
 from tunix_broker.monitoring.views import read_view
 from tunix_broker.protocol.conversations import Refused
 from tunix_broker.store import archive, retention
@@ -236,6 +238,8 @@ async def test_an_archive_that_hangs_and_then_fails_delays_no_step(configure, mo
             may_fail.set()
         await until(lambda: "no such bucket" in served._progress.archive_problem)
         assert on_disk(broker) == [1, 2, 3, 4, 5, 6]
+        live = LiveState(broker.run, Monitor(broker.run.config, broker.store), now=0)
+        assert "no such bucket" in live.describe(now=1)["archive_problem"]
         monkeypatch.setattr(archive, "write_file", write)
         await until(lambda: on_disk(broker) == [4, 5, 6] and not served._progress.archive_problem)
 

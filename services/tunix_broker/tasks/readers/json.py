@@ -17,6 +17,7 @@ _USUAL_FIELDS = ("data", "examples", "items", "records", "rows", "tasks", "train
 _ABOUT_THE_FILE = ("version", "schema", "meta", "metadata")
 _NOT_LINES = re.compile(r'\[\s*\{|\{ *\n|\{"[^"]*":\{"0":')
 """How a list, an indented object and a pandas table begin."""
+_AS_RECORDS = 'write them as a list of objects (in pandas, `orient="records"`)'
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,7 +97,7 @@ def _tasks_in(whole: dict[str, Any], reading: Reading) -> list[Any]:
         return list(whole[field])
     is_chat = any("role" in whole[key][0] for key in lists)
     if not is_chat and (lists or all(isinstance(whole[key], dict | list) for key in keys)):
-        cure = f"set `field: {lists[0]}`" if lists else "write them as a list of objects"
+        cure = f"set `field: {lists[0]}`" if lists else _AS_RECORDS
         problem = f"If it holds the tasks, {cure}. If it is one task, put it in [ ]"
         raise InputError(f"{reading.source} is a single object. {problem}.")
     return [whole]
