@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import grpc
 import jax
@@ -17,7 +18,14 @@ from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
 from tunix_common.weights import transfer
 from tunix_common.weights.differences import apply_patches, make_patches
-from tunix_common.weights.pieces import BadWeights, HeldPieces, check_manifest, checksum_of
+from tunix_common.weights.pieces import (
+    BadWeights,
+    HeldPieces,
+    assemble,
+    check_manifest,
+    checksum_of,
+    in_thread,
+)
 from tunix_common.weights.transfer import Download, PieceServer
 
 SHAPES = {"matrix": (1100, 2000), "vector": (7,)}
@@ -257,3 +265,17 @@ def test_a_manifest_of_another_model_is_refused(change, message):
     change(version.manifest)
     with pytest.raises(BadWeights, match=message):
         check_manifest(version.manifest, SHAPES)
+
+
+async def test_a_tensor_is_assembled_while_later_patches_take_every_thread():
+    patched = threading.Event()
+    patches = [asyncio.ensure_future(in_thread(patched.wait)) for _ in range(64)]
+    await asyncio.sleep(0)
+    halves = [Piece(start=[0, column], shape=[2, 1]) for column in (0, 1)]
+    try:
+        async with asyncio.timeout(30):
+            tensor = await assemble(halves, [np.float32([1, 3]), np.float32([2, 4])])
+    finally:
+        patched.set()
+        await asyncio.gather(*patches)
+    assert tensor.tolist() == [[1, 2], [3, 4]]

@@ -64,11 +64,12 @@ def test_training_and_sampling_rates(qwen):
 
 def test_the_weights_latency(qwen):
     def latency(lora=None, **changes):
-        setting = {"hosts": 4, "samplers": 4, "sampler_devices": 4, "difference": True}
+        setting = {"hosts": 4, "trainer_devices": 16, "samplers": 4, "sampler_devices": 4}
+        setting["difference"] = True
         return weight_latency(model_sizes(qwen, lora), **setting | changes)
 
     usual = latency()
-    stages = [usual.fetch, usual.patch, usual.upload]
+    stages = [usual.fetch, usual.patch, usual.assemble, usual.upload]
     before = usual.copy_off + usual.digest
     assert before + max(stages) < usual.first_sampler < before + sum(stages)
     assert usual.first_sampler < usual.last_sampler < 5

@@ -30,6 +30,9 @@ DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "bfloat16": np.dtype(
 _ALIGNMENT = 64
 # Apart from asyncio's own threads, where thousands of pieces would queue ahead of a decode step.
 _THREADS = ThreadPoolExecutor(min(os.cpu_count() or 1, 32), "weights")
+# Apart from those in turn. Differences arrive long before they are all applied, and the first tensor
+# would otherwise queue behind every patch, while the devices wait for something to upload.
+_ASSEMBLERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 32), "assemble")
 
 Place = tuple[str, tuple[int, ...], tuple[int, ...]]
 """A piece's tensor, start and shape. It is the same in every version, while the mesh is."""
@@ -138,17 +141,23 @@ def _tile(pieces: Sequence[Piece], shape: tuple[int, ...]) -> bool:
     return not any(corners.values())
 
 
-def assemble(pieces: Sequence[Piece], arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Makes a tensor of its pieces. A tensor of one piece is not copied."""
+async def assemble(pieces: Sequence[Piece], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Makes a tensor of its pieces, each in a thread. A tensor of one piece is not copied."""
     if len(pieces) == 1:
         return arrays[0].reshape(pieces[0].shape)
     shape = np.max([np.add(piece.start, piece.shape) for piece in pieces], axis=0).tolist()
     tensor = aligned_empty(math.prod(shape), arrays[0].dtype).reshape(shape)
     # As plain integers, which NumPy copies much faster than bfloat16.
     bits = f"u{tensor.itemsize}"
-    for piece, array in zip(pieces, arrays, strict=True):
+
+    def place(piece: Piece, array: np.ndarray) -> None:
         box = tuple(slice(a, a + n) for a, n in zip(piece.start, piece.shape, strict=True))
         tensor.view(bits)[box] = array.view(bits).reshape(piece.shape)
+
+    run = asyncio.get_running_loop().run_in_executor
+    await asyncio.gather(
+        *(run(_ASSEMBLERS, place, *one) for one in zip(pieces, arrays, strict=True))
+    )
     return tensor
 
 

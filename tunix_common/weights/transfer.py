@@ -179,7 +179,7 @@ class Download:
         """Yields each whole tensor as soon as its pieces are there, while `fetch` goes on."""
         for name, pieces in by_tensor(self.manifest).items():
             arrays = [await self.held.until(piece.checksum, self.held.arrays) for piece in pieces]
-            yield name, await in_thread(assemble, pieces, arrays)
+            yield name, await assemble(pieces, arrays)
 
 
 class PiecesStream:

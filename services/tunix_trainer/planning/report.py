@@ -134,6 +134,7 @@ class Planner:
             devices = slice_of(pods.tpu, pods.topology, "deploy.sampler").devices
         setting = {
             "hosts": trainer_processes(config, self._tpu),
+            "trainer_devices": self._tpu.devices,
             "samplers": pods.replicas or config.sampler.replicas,
             "sampler_devices": config.sampler.tensor_parallel or devices,
         }

@@ -1,7 +1,7 @@
 """Models how long new weights take from the end of a step to each sampler.
 
 Each trainer host copies its own share off its devices, and checksums and differences it in pieces.
-A sampler then fetches, patches and uploads at once, so the slowest of those three sets its pace.
+A sampler then fetches, patches, assembles and uploads at once, so the slowest of those sets its pace.
 Samplers form a chain, and each passes a piece on as it arrives.
 
 Rates are in bytes a second. Those that were measured come from one CPU core, not from a TPU's host.
@@ -22,7 +22,7 @@ FETCH_RATE = 1.5e9
 """What one Python process takes in over gRPC, from however many peers."""
 PATCH_RATE = 658e6
 """For each thread, in bytes of weights made."""
-FURTHER_PATCH_RATE = 1.5e9
+FURTHER_PATCH_RATE = 3.4e9
 """For each version that was skipped. Its patch is applied to a copy that is already made."""
 ASSEMBLE_RATE = 2e9
 """For each thread, in bytes of tensors put together from their pieces."""
@@ -43,16 +43,19 @@ class WeightLatency:
     """A trainer host's checksums and differences."""
     fetch: float
     patch: float
-    """A sampler's patches and checksums, and putting its tensors together."""
+    """A sampler's patches and checksums."""
+    assemble: float
+    """Putting its tensors together, with a thread for each of a tensor's pieces."""
     upload: float
     tail: float
-    """What cannot overlap: one piece's fetch and patch, and the upload of the largest tensor."""
+    """What cannot overlap: one piece's fetch and patch, and the largest tensor's way up."""
     relay: float
     """How far the last sampler of the chain is behind the first."""
 
     @property
     def first_sampler(self) -> float:
-        return self.copy_off + self.digest + max(self.fetch, self.patch, self.upload) + self.tail
+        slowest = max(self.fetch, self.patch, self.assemble, self.upload)
+        return self.copy_off + self.digest + slowest + self.tail
 
     @property
     def last_sampler(self) -> float:
@@ -60,14 +63,20 @@ class WeightLatency:
 
 
 def weight_latency(
-    sizes: ModelSizes, *, hosts: int, samplers: int, sampler_devices: int, difference: bool
+    sizes: ModelSizes,
+    *,
+    hosts: int,
+    trainer_devices: int,
+    samplers: int,
+    sampler_devices: int,
+    difference: bool,
 ) -> WeightLatency:
     """Without `difference` a full copy travels, as it does to a sampler that has just joined."""
     whole = sizes.published_bytes
     share, piece = whole / hosts, min(whole, MAX_PIECE_BYTES)
     # Each of these is in seconds for one byte of weights.
     digesting = patching = 1 / CHECKSUM_RATE
-    patching += 1 / ASSEMBLE_RATE
+    assembling = 1 / (ASSEMBLE_RATE * min(trainer_devices, THREADS))
     fetching = 1 / FETCH_RATE
     uploading = 1 / (UPLOAD_RATE * sampler_devices)
     if difference:
@@ -80,8 +89,9 @@ def weight_latency(
         digest=share * digesting / THREADS,
         fetch=whole * fetching,
         patch=whole * patching / THREADS,
+        assemble=whole * assembling,
         upload=whole * uploading,
-        tail=piece * (fetching + patching) + largest * uploading,
+        tail=piece * (fetching + patching) + largest * (assembling + uploading),
         # A relay takes a whole piece in, and then sends it out.
         relay=(samplers - 1) * 2 * piece * fetching,
     )

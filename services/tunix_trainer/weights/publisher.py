@@ -275,7 +275,7 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
                     else own.arrays[piece.checksum]
                     for piece in pieces
                 ]
-                yield name, await in_thread(assemble, pieces, arrays)
+                yield name, await assemble(pieces, arrays)
 
 
 def _manifest(precision: str, shares: Sequence[tuple[str, Sequence[Piece]]]) -> PieceManifest:
