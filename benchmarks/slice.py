@@ -21,6 +21,7 @@ from benchmarks.slice_delays import CROWD, LENGTH
 from tests.support.runs import read_lines, tunixctl, write_run_file
 from tests.support.sizes import write_config
 from tunix_common.models.config import read_model_config
+from tunix_common.models.slices import find_slice
 from tunix_trainer.planning.sizes import model_sizes
 
 TRAINER_TPU, SAMPLER_TPU, HOSTS, SAMPLERS = "v6e-16", "v6e-4", 4, 4
@@ -41,15 +42,18 @@ class Scenario:
     warm_up: int
     """Steps that are left out: the first update is a full copy, and the depth is still settling."""
     steps: int
+    slowdown: int
+    """Real seconds for each modelled one. Twelve processes share two cores here, and at full speed
+    those cores would be the limit, where a slice gives each process a host of its own."""
     max_staleness: int = 4
 
 
 # About 150 tokens of its own after a prompt of 200, and 3,100 in all.
-SHORT = Scenario(prompt=22, reply=6, observation=2, turns=2, warm_up=15, steps=60)
-LONG = Scenario(prompt=22, reply=24, observation=41, turns=6, warm_up=3, steps=9)
+SHORT = Scenario(prompt=22, reply=6, observation=2, turns=2, warm_up=15, steps=45, slowdown=4)
+LONG = Scenario(prompt=22, reply=24, observation=41, turns=6, warm_up=3, steps=12, slowdown=2)
 # Every sampler takes every version, and nothing else holds it up.
 SYNCHRONOUS = Scenario(
-    prompt=22, reply=6, observation=2, turns=2, warm_up=2, steps=8, max_staleness=0
+    prompt=22, reply=6, observation=2, turns=2, warm_up=2, steps=8, slowdown=2, max_staleness=0
 )
 
 
@@ -65,7 +69,12 @@ class Played:
     def least_seconds(self, line: dict) -> float:
         """What the step would have computed for, had none of its micro-batches been too small."""
         tokens = line["trained_tokens"] * CROWD * LENGTH
-        return tokens * self.settings["token_seconds"] + self.settings["update_seconds"]
+        seconds = tokens * self.settings["token_seconds"] + self.settings["update_seconds"]
+        return seconds * self.slowdown
+
+    @property
+    def slowdown(self) -> int:
+        return self.settings["slowdown"]
 
     def windows(self) -> Iterator[list[dict]]:
         """Successive parts of the run, which stand in for repeats."""
@@ -91,6 +100,7 @@ def modelled(folder: Path) -> dict:
         "update_seconds": times["step_seconds"] - batches,
         "sizes": asdict(model_sizes(read_model_config(model))),
         "sampler_tpu": SAMPLER_TPU,
+        "trainer_devices": find_slice(TRAINER_TPU).devices,
     }
 
 
@@ -123,6 +133,7 @@ def play(folder: Path, model: Path, scenario: Scenario, settings: dict) -> Playe
     )
     settings = settings | {
         "events": str(events),
+        "slowdown": scenario.slowdown,
         "cache_tokens": _CACHE_TOKENS,
         "scale": settings["sizes"]["weights"] / model_sizes(read_model_config(model)).weights,
         "stalled_version": scenario.steps - 1 if scenario is LONG else None,
@@ -150,9 +161,10 @@ def busy_row(name: str, played: Played) -> list[str]:
         needed.append(sum(map(played.least_seconds, lines)) / seconds)
         end = lines[-1]["time"]
         events = [e for own in played.samplers for e in own if end - seconds < e["time"] <= end]
-        lost.append(sum(e["seconds"] for e in events if e["kind"] == "lost") / SAMPLERS / seconds)
+        swapping = played.slowdown * sum(e["seconds"] for e in events if e["kind"] == "lost")
+        lost.append(swapping / SAMPLERS / seconds)
         switches.append(sum(e["kind"] == "switched" for e in events) / SAMPLERS / len(lines))
-    step = fmean(line["trainer_busy"] * line["seconds"] for line in played.lines)
+    step = fmean(line["trainer_busy"] * line["seconds"] for line in played.lines) / played.slowdown
     staleness = fmean(line["staleness_mean"] for line in played.lines)
     most = max(line["staleness_max"] for line in played.lines)
     shares = [spread(figures, ".0%") for figures in (computing, needed, lost)]
@@ -168,7 +180,7 @@ def latencies(played: Played) -> Iterator[float]:
             if e["kind"] == "switched" and e["version"] == line["step"]
         ]
         assert len(switched) == SAMPLERS
-        yield max(switched) - played.time_of("applied", line["step"])
+        yield (max(switched) - played.time_of("applied", line["step"])) / played.slowdown
 
 
 def main() -> None:

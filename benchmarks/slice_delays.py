@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,12 +25,15 @@ PAUSE_SECONDS = 0.05
 class Resource:
     """Hardware that does one piece of work at a time."""
 
+    slowdown = 1
+    """Real seconds for each modelled one."""
+
     def __init__(self) -> None:
         self.free_at = 0.0
 
     def book(self, seconds: float) -> float:
         """Returns when the work will be done."""
-        self.free_at = max(self.free_at, time.time()) + seconds
+        self.free_at = max(self.free_at, time.time()) + seconds * self.slowdown
         return self.free_at
 
     async def use(self, seconds: float) -> None:
@@ -45,6 +49,7 @@ def plant() -> None:
     if service is None:
         return
     settings = SimpleNamespace(**json.loads(os.environ[SETTINGS]))
+    Resource.slowdown = settings.slowdown
     events = Path(settings.events, f"{service}-{os.getpid()}.jsonl").open("a", buffering=1)  # noqa: SIM115
 
     def note(kind: str, **fields: object) -> None:
@@ -108,6 +113,7 @@ def slow_engine(settings, note) -> None:
     from tunix_common.models.slices import find_slice
     from tunix_sampler.engines.embedded.engine import EmbeddedEngine
     from tunix_sampler.engines.embedded.runner import Runner
+    from tunix_sampler.engines.updates import STAGING_THREADS
     from tunix_trainer.planning import speeds
     from tunix_trainer.planning.sizes import ModelSizes
     from tunix_trainer.planning.weights import UPLOAD_RATE
@@ -135,9 +141,13 @@ def slow_engine(settings, note) -> None:
 
     async def slow_update(self, version, tensors):
         async def uploaded():
+            # The engine asks for the next tensor as soon as one of its staging threads is free.
+            ends = deque([0.0], maxlen=STAGING_THREADS)
             async for name, tensor in tensors:
-                await link.use(tensor.nbytes * settings.scale / (UPLOAD_RATE * tpu.devices))
+                ends.append(link.book(tensor.nbytes * settings.scale / (UPLOAD_RATE * tpu.devices)))
+                await asyncio.sleep(ends[0] - time.time())
                 yield name, tensor
+            await asyncio.sleep(ends[-1] - time.time())
             chips.book(PAUSE_SECONDS)
 
         await update(self, version, uploaded())
@@ -151,7 +161,8 @@ def slow_downloads(settings, note) -> None:
     from tunix_common.weights import transfer
     from tunix_trainer.planning import weights as rates
 
-    network, cores = Resource(), Resource()
+    network, cores, assemblers = Resource(), Resource(), Resource()
+    assemble = transfer.assemble
     in_thread, read_piece = transfer.in_thread, transfer.PiecesStream.read_piece
 
     async def slow_read_piece(self, piece, dtype):
@@ -161,14 +172,16 @@ def slow_downloads(settings, note) -> None:
         await network.use(size / ratio / rates.FETCH_RATE)
         return received
 
-    async def slow_in_thread(function, *arguments):
-        if function is transfer.assemble:
-            seconds = sum(array.nbytes for array in arguments[1]) / rates.ASSEMBLE_RATE
-        else:
-            _, base, steps = arguments
-            further = (len(steps) - 1) / rates.FURTHER_PATCH_RATE
-            seconds = base.nbytes * (1 / rates.PATCH_RATE + further + 1 / rates.CHECKSUM_RATE)
+    async def slow_in_thread(patch, piece, base, steps):
+        further = (len(steps) - 1) / rates.FURTHER_PATCH_RATE
+        seconds = base.nbytes * (1 / rates.PATCH_RATE + further + 1 / rates.CHECKSUM_RATE)
         await cores.use(seconds * settings.scale / rates.THREADS)
-        return await in_thread(function, *arguments)
+        return await in_thread(patch, piece, base, steps)
 
-    transfer.PiecesStream.read_piece, transfer.in_thread = slow_read_piece, slow_in_thread
+    async def slow_assemble(pieces, arrays):
+        size = sum(array.nbytes for array in arrays) * settings.scale
+        await assemblers.use(size / rates.ASSEMBLE_RATE / settings.trainer_devices)
+        return await assemble(pieces, arrays)
+
+    transfer.PiecesStream.read_piece = slow_read_piece
+    transfer.in_thread, transfer.assemble = slow_in_thread, slow_assemble

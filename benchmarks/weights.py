@@ -297,18 +297,31 @@ async def measure_host_work(run_file, config, snapshots):
     run_file.write_text(
         run_file.read_text().replace("sampler:", "sampler:\n  join_tolerance: 1000")
     )
-    costs = []
+    costs, own_costs = [], []
     with service("sampler", run_file, config.network.samplers[0]) as sampler:
         async with publishing(config) as publisher:
             for version in range(3 + REPEATS):
-                before = cpu_seconds(sampler)
+                before, own_before = cpu_seconds(sampler), sampler.cpu_times().user
                 publisher.offer(Offer(version, snapshots[version % 2], logits, "bfloat16"))
                 await until(lambda version=version: publisher.oldest_served == version)
                 costs.append((cpu_seconds(sampler) - before) / (size / 1e9))
+                own_costs.append((sampler.cpu_times().user - own_before) / (size / 1e9))
             largest = max(map(np.size, publisher.share.server.versions[version].arrays.values()))
     print_table(
-        ["A sampler's core-seconds a GB: a full copy", "A difference (target: 2)", "Largest piece"],
-        [[f"{costs[1]:.2f}", spread(costs[3:]), f"{2 * largest / 1e6:.0f} MB"]],
+        [
+            "A sampler's core-seconds a GB: a full copy",
+            "A difference (target: 2)",
+            "Of that, outside the kernel",
+            "Largest piece",
+        ],
+        [
+            [
+                f"{costs[1]:.2f}",
+                spread(costs[3:]),
+                spread(own_costs[3:]),
+                f"{2 * largest / 1e6:.0f} MB",
+            ]
+        ],
     )
 
 
