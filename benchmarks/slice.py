@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -24,7 +24,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.slices import find_slice
 from tunix_trainer.planning.sizes import model_sizes
 
-TRAINER_TPU, SAMPLER_TPU, HOSTS, SAMPLERS = "v6e-16", "v6e-4", 4, 4
+TRAINER_TPU, SAMPLER_TPU, HOSTS = "v6e-16", "v6e-4", 4
 # As in examples/gke.
 GROUPS, GROUP_SIZE, MAX_TOKENS, MAX_SEQUENCES = 64, 8, 8192, 256
 STALL_SECONDS = 5
@@ -46,11 +46,14 @@ class Scenario:
     """Real seconds for each modelled one. Twelve processes share two cores here, and at full speed
     those cores would be the limit, where a slice gives each process a host of its own."""
     max_staleness: int = 4
+    samplers: int = 4
 
 
 # About 150 tokens of its own after a prompt of 200, and 3,100 in all.
 SHORT = Scenario(prompt=22, reply=6, observation=2, turns=2, warm_up=15, steps=45, slowdown=4)
 LONG = Scenario(prompt=22, reply=24, observation=41, turns=6, warm_up=3, steps=12, slowdown=2)
+# By the modelled rates, four samplers need longer for a step's long episodes than the trainer does.
+LONG_WITH_SIX = replace(LONG, samplers=6)
 # Every sampler takes every version, and nothing else holds it up.
 SYNCHRONOUS = Scenario(
     prompt=22, reply=6, observation=2, turns=2, warm_up=2, steps=8, slowdown=2, max_staleness=0
@@ -116,7 +119,7 @@ def play(folder: Path, model: Path, scenario: Scenario, settings: dict) -> Playe
         rollout={"max_turn_tokens": scenario.reply, "max_episode_tokens": longest},
         pipeline={"groups_per_step": GROUPS // CROWD, "max_staleness": scenario.max_staleness},
         sampler={
-            "replicas": SAMPLERS,
+            "replicas": scenario.samplers,
             "max_sequences": MAX_SEQUENCES // CROWD,
             "cache_tokens": _CACHE_TOKENS,
         },
@@ -155,6 +158,7 @@ def play(folder: Path, model: Path, scenario: Scenario, settings: dict) -> Playe
 
 def busy_row(name: str, played: Played) -> list[str]:
     computing, needed, lost, switches = [], [], [], []
+    samplers = len(played.samplers)
     for lines in played.windows():
         seconds = sum(line["seconds"] for line in lines)
         computing.append(sum(line["trainer_busy"] * line["seconds"] for line in lines) / seconds)
@@ -162,8 +166,8 @@ def busy_row(name: str, played: Played) -> list[str]:
         end = lines[-1]["time"]
         events = [e for own in played.samplers for e in own if end - seconds < e["time"] <= end]
         swapping = played.slowdown * sum(e["seconds"] for e in events if e["kind"] == "lost")
-        lost.append(swapping / SAMPLERS / seconds)
-        switches.append(sum(e["kind"] == "switched" for e in events) / SAMPLERS / len(lines))
+        lost.append(swapping / samplers / seconds)
+        switches.append(sum(e["kind"] == "switched" for e in events) / samplers / len(lines))
     step = fmean(line["trainer_busy"] * line["seconds"] for line in played.lines) / played.slowdown
     staleness = fmean(line["staleness_mean"] for line in played.lines)
     most = max(line["staleness_max"] for line in played.lines)
@@ -179,7 +183,7 @@ def latencies(played: Played) -> Iterator[float]:
             for e in own
             if e["kind"] == "switched" and e["version"] == line["step"]
         ]
-        assert len(switched) == SAMPLERS
+        assert len(switched) == len(played.samplers)
         yield (max(switched) - played.time_of("applied", line["step"])) / played.slowdown
 
 
@@ -190,9 +194,9 @@ def main() -> None:
         folder = Path(scratch)
         settings = modelled(folder / "plan")
         model = write_model(folder / "model", all_bytes=True, max_position_embeddings=MAX_TOKENS)
-        short, long, synchronous = (
+        short, long, with_six, synchronous = (
             play(folder / str(number), model, scenario, settings)
-            for number, scenario in enumerate([SHORT, LONG, SYNCHRONOUS])
+            for number, scenario in enumerate([SHORT, LONG, LONG_WITH_SIX, SYNCHRONOUS])
         )
     print_table(
         [
@@ -204,11 +208,15 @@ def main() -> None:
             "Its swaps a step",
             "Staleness: mean, most",
         ],
-        [busy_row("Short", short), busy_row("3,100 tokens", long)],
+        [
+            busy_row("Short", short),
+            busy_row("3,100 tokens", long),
+            busy_row("The same, with six samplers", with_six),
+        ],
     )
     gap = long.time_of("launched", LONG.steps) - long.time_of("applied", LONG.steps - 1)
     print(
-        f"From a step to the last of {SAMPLERS} samplers: {spread(latencies(synchronous), '.1f')} s.\n"
+        f"From a step to the last of four samplers: {spread(latencies(synchronous), '.1f')} s.\n"
         f"With {STALL_SECONDS} s of delay in the copy off the devices, the next micro-batch starts "
         f"after {1000 * gap:.0f} ms."
     )
