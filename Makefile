@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 RELEASED := 79ddd602583fc6f87d745599b057872163952ed7
 
 .PHONY: compose test-monitoring test-reference test-deploy test-kubelet test-workloads
-.PHONY: quickstart test test-slow test-chaos test-chaos-long test-remote test-tpu lint protos docs bench constraints
+.PHONY: quickstart test test-lengthy test-slow test-chaos test-chaos-long test-remote test-tpu lint protos docs bench constraints
 
 quickstart: $(VENV)/installed
 	$(BIN)/tunixctl train examples/calculator/run.yaml
@@ -15,6 +15,9 @@ quickstart: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest
+
+test-lengthy: $(VENV)/installed-test
+	$(BIN)/pytest -m 'lengthy and not slow'
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -m slow --timeout 3600

@@ -34,6 +34,7 @@ def test_playing_gives_the_transcript_on_the_page(shop):
     assert played.stdout.endswith(block("text"))
 
 
+@pytest.mark.lengthy
 def test_it_trains_a_tiny_model(shop, tmp_path):
     model = write_model(tmp_path / "model", all_bytes=True)
     small = ["rollout.max_episode_tokens=640", "rollout.max_turn_tokens=2", "rollout.group_size=2"]

@@ -62,6 +62,7 @@ def test_activations_that_overfill_a_chip_need_none_either(tmp_path):
     assert "kept activations" in said and "Remove `train.remat: false`" in said
 
 
+@pytest.mark.lengthy
 def test_with_a_compiler_every_bucket_is_fitted(tmp_path):
     arguments = ["--tpu", "v6e-1", "--json", "train.buckets=[32, 128]"]
     report = json.loads(plan(tmp_path, *arguments, compiler=True).stdout)

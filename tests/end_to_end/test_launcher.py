@@ -14,6 +14,8 @@ from safetensors.numpy import load_file, save_file
 from tests.support.runs import TUNIXCTL, read_lines, stored_episodes, tunixctl, write_run_file
 from tests.support.tiny import write_model
 
+pytestmark = pytest.mark.lengthy
+
 
 def wait_for(condition, launcher=None):
     while not condition():

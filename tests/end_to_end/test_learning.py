@@ -65,6 +65,7 @@ def test_export_needs_only_the_run_file_and_the_checkpoints(run, tmp_path):
     assert without.read_bytes() == with_log.read_bytes()
 
 
+@pytest.mark.lengthy
 def test_at_learning_rate_zero_it_stays_at_chance(tiny_model, tmp_path):
     train = {"steps": STEPS, "learning_rate": 0}
     pipeline = {"groups_per_step": 2}

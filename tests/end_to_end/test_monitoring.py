@@ -25,6 +25,8 @@ from tests.support.runs import TUNIXCTL, read_lines, write_run_file
 from tunix_common.errors import InputError
 from tunix_console.cli import app
 
+pytestmark = pytest.mark.lengthy
+
 STEPS = 7
 SERVICES = ["broker", "environment", "rollout", "sampler", "trainer"]
 

@@ -15,6 +15,8 @@ from safetensors.numpy import load_file
 from tests.support.runs import TUNIXCTL, read_lines, tunixctl, write_run_file
 from tests.support.tiny import write_model
 
+pytestmark = pytest.mark.lengthy
+
 
 def wait_for_steps(more, run_dir, launcher):
     def published():

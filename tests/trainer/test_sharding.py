@@ -60,6 +60,7 @@ def test_a_sampler_takes_as_many_devices_as_divide_the_model(tmp_path, tiny_mode
         sampler_mesh(config, dataclasses.replace(model, mlp_width=127), 2)
 
 
+@pytest.mark.lengthy
 def test_on_eight_devices():
     """JAX fixes its devices when it starts, so those tests have a process of their own."""
     tests = Path(__file__).with_name("on_eight_devices.py")

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import grpc
 import numpy as np
@@ -275,7 +275,8 @@ class Publisher(weights_pb2_grpc.VersionsServiceServicer):
                     else own.arrays[piece.checksum]
                     for piece in pieces
                 ]
-                yield name, await assemble(pieces, arrays)
+                # No base was named, so no piece came as a difference.
+                yield name, await assemble(pieces, cast(list[np.ndarray], arrays))
 
 
 def _manifest(precision: str, shares: Sequence[tuple[str, Sequence[Piece]]]) -> PieceManifest:
