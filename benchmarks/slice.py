@@ -53,7 +53,7 @@ class Scenario:
 SHORT = Scenario(prompt=22, reply=6, observation=2, turns=2, warm_up=15, steps=45, slowdown=4)
 LONG = Scenario(prompt=22, reply=24, observation=41, turns=6, warm_up=3, steps=12, slowdown=2)
 # By the modelled rates, four samplers need longer for a step's long episodes than the trainer does.
-LONG_WITH_SIX = replace(LONG, samplers=6)
+LONG_WITH_SIX = replace(LONG, samplers=6, warm_up=6, steps=21)
 # Every sampler takes every version, and nothing else holds it up.
 SYNCHRONOUS = Scenario(
     prompt=22, reply=6, observation=2, turns=2, warm_up=2, steps=8, slowdown=2, max_staleness=0
