@@ -103,6 +103,27 @@ def receive(config, address, manifest, keep, size):
     return asyncio.run(timed())
 
 
+def follow(config, version, manifest, kept=[None]):  # noqa: B006 - It lasts from call to call.
+    """Runs in a second process. Returns the CPU seconds that it takes to have every tensor ready."""
+    from tunix_common.protos.weights_pb2 import PieceManifest
+    from tunix_common.rpc.channels import connect
+    from tunix_common.weights.transfer import Download
+
+    async def update():
+        download = Download(version, PieceManifest.FromString(manifest), kept[0])
+        async with connect(config, config.network.trainer) as channel:
+            await download.fetch(channel, download.missing)
+        assert download.is_in_full == (kept[0] is None)
+        download.drop_base()
+        kept[0] = download
+        async for _ in download.tensors():
+            pass
+
+    cpu = time.process_time()
+    asyncio.run(update())
+    return time.process_time() - cpu
+
+
 async def measure_rate(config, publisher):
     """The bare stream sends the same bytes with no protobuf, checksums or arrays."""
 
@@ -287,7 +308,10 @@ async def measure_pause(config, snapshots):
 
 
 async def measure_host_work(run_file, config, snapshots):
-    """A real sampler with no requests, in a process of its own, so all its CPU time is the update's."""
+    """A real sampler with no requests, in a process of its own, so all its CPU time is the update's.
+
+    Its device is the CPU too, so that includes the device's work. `follow` is the rest alone.
+    """
     from tests.support.network import until
     from tests.support.publishing import UniformEngine, publishing
     from tunix_trainer.weights.publisher import Offer
@@ -297,28 +321,33 @@ async def measure_host_work(run_file, config, snapshots):
     run_file.write_text(
         run_file.read_text().replace("sampler:", "sampler:\n  join_tolerance: 1000")
     )
-    costs, own_costs = [], []
-    with service("sampler", run_file, config.network.samplers[0]) as sampler:
+    costs, host_costs = [], []
+    with (
+        service("sampler", run_file, config.network.samplers[0]) as sampler,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other,
+    ):
         async with publishing(config) as publisher:
             for version in range(3 + REPEATS):
-                before, own_before = cpu_seconds(sampler), sampler.cpu_times().user
+                before = cpu_seconds(sampler)
                 publisher.offer(Offer(version, snapshots[version % 2], logits, "bfloat16"))
                 await until(lambda version=version: publisher.oldest_served == version)
                 costs.append((cpu_seconds(sampler) - before) / (size / 1e9))
-                own_costs.append((sampler.cpu_times().user - own_before) / (size / 1e9))
+                manifest = publisher._announced.manifest.SerializeToString()
+                seconds = await asyncio.wrap_future(other.submit(follow, config, version, manifest))
+                host_costs.append(seconds / (size / 1e9))
             largest = max(map(np.size, publisher.share.server.versions[version].arrays.values()))
     print_table(
         [
             "A sampler's core-seconds a GB: a full copy",
             "A difference (target: 2)",
-            "Of that, outside the kernel",
+            "The same, up to the upload",
             "Largest piece",
         ],
         [
             [
                 f"{costs[1]:.2f}",
                 spread(costs[3:]),
-                spread(own_costs[3:]),
+                spread(host_costs[3:]),
                 f"{2 * largest / 1e6:.0f} MB",
             ]
         ],
