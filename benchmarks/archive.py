@@ -106,8 +106,8 @@ class _Run:
 
     async def take_turn(self, until: int) -> None:
         """Between turns the broker is stopped, so that its archiving cannot catch up for free."""
-        self.broker.resume()
-        start, cpu = time.monotonic(), cpu_seconds(self.broker)
+        self.resume()
+        start, cpu = time.monotonic(), sum(map(cpu_seconds, self._processes()))
         while self.step < until:
             response = await self._trainer.receive()
             if response.HasField("micro_batch"):
@@ -118,10 +118,18 @@ class _Run:
                 if self.step % CHECKPOINT_EVERY == 0:
                     saved = Checkpoint(step=self.step, trainer="stand-in")
                     await self._trainer.send(TrainRequest(saved=saved))
-        self.broker.suspend()
+        for process in self._processes():
+            process.suspend()
         self.seconds += time.monotonic() - start
-        self.cpu_seconds += cpu_seconds(self.broker) - cpu
+        self.cpu_seconds += sum(map(cpu_seconds, self._processes())) - cpu
         self.disk.append(_bytes_in(self.folder / "run"))
+
+    def resume(self) -> None:
+        for process in self._processes():
+            process.resume()
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self.broker, *self.broker.children()]
 
 
 async def _play(worker: Stream) -> None:
@@ -167,7 +175,10 @@ async def _started(episodes: dict[str, object]) -> AsyncIterator[_Run]:
                 await (trainer := Stream(stub.Train())).ask(TrainRequest(hello=hello))
                 playing = tasks.create_task(_play(Stream(stub.Collect())))
                 broker.suspend()
-                yield _Run(folder, broker, trainer)
+                with contextlib.ExitStack() as ending:
+                    # A child that is stopped could not end with its broker.
+                    ending.callback((run := _Run(folder, broker, trainer)).resume)
+                    yield run
                 playing.cancel()
 
 
@@ -204,7 +215,7 @@ async def _measure() -> None:
                 for name, run in [("Keeps all", plain), ("With an archive", archived)]
             ),
         )
-        archived.broker.resume()
+        archived.resume()
         with contextlib.closing(RunStore(archived.folder / "run")) as store:
             first = store.episode(1)
         rate = plain.seconds / archived.seconds

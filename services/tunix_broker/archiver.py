@@ -1,15 +1,22 @@
 """Applies `episodes.keep_steps` beside the broker's loop, which never waits for it.
 
-A thread with a connection of its own reads old groups and writes them to the archive. Only once a
-file is complete is the loop asked to log it, and to delete the groups. While the archive is slow or
-absent, episodes simply stay on the broker's disk.
+A child process reads old groups and writes them to the archive. A thread would compete with the loop
+for the interpreter's lock, and cost it a sixth of its rate. Only once a file is complete is the loop
+asked to log it, and to delete the groups. While the archive is slow or absent, episodes simply stay
+on the broker's disk.
 """
 
 import asyncio
 import contextlib
 import functools
 import logging
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from tunix_broker.run import Run
@@ -39,6 +46,16 @@ class Archiver:
         return max(min(self._run.admission.published - keep, self._run.fencing.restart_step), 0)
 
     async def run(self) -> None:
+        while True:
+            child = _child_process()
+            try:
+                await self._archive_with(child)
+            except BrokenExecutor as error:
+                await self._back_off(error)
+            finally:
+                child.shutdown(wait=False)
+
+    async def _archive_with(self, child: Executor) -> None:
         done = 0
         while True:
             while await self._in_loop(self._run.store.retention.sweep):
@@ -46,10 +63,11 @@ class Archiver:
             while (horizon := self.horizon()) <= done:
                 await asyncio.sleep(_POLL_SECONDS)
             try:
-                export = await asyncio.to_thread(self._export, horizon)
+                export = await asyncio.wrap_future(child.submit(self._exporter(horizon)))
+            except BrokenExecutor:
+                raise
             except Exception as error:  # A bucket's client has errors of its own.
-                self._report(error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await self._back_off(error)
                 continue
             self._run.archive_problem = ""
             if export:
@@ -57,20 +75,44 @@ class Archiver:
             else:
                 done = horizon
 
-    def _export(self, horizon: int) -> Export | None:
-        episodes = self._config.episodes
-        with contextlib.closing(RunStore(self._config.run_dir)) as store:
-            return store.retention.export(horizon, episodes.archive, episodes.keep_steps or 0)
+    def _exporter(self, horizon: int) -> Callable[[], Export | None]:
+        run_dir, episodes = self._config.run_dir, self._config.episodes
+        return functools.partial(
+            _export, run_dir, horizon, episodes.archive, episodes.keep_steps or 0
+        )
 
     def _record(self, export: Export) -> None:
         # Meanwhile, a trainer may have started from an older checkpoint.
         if export.horizon <= self.horizon():
             self._run.store.retention.record(export)
 
-    def _report(self, error: Exception) -> None:
+    async def _back_off(self, error: Exception) -> None:
         if not self._run.archive_problem:
             self._run.archive_problem = (
                 f"episodes.archive ({self._config.episodes.archive}) cannot be written: {error}. "
                 "Episodes stay in the run folder until it can be, and no step waits for it."
             )
             _log.warning("%s", self._run.archive_problem)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _child_process() -> Executor:
+    """It starts with its first call, so a run that keeps every episode has none."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_the_broker)
+
+
+def _end_with_the_broker() -> None:
+    """A killed broker's child must not write the file that its successor's is writing."""
+
+    def watch() -> None:
+        if broker := multiprocessing.parent_process():
+            broker.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _export(run_dir: Path, horizon: int, folder: str | None, enough_steps: int) -> Export | None:
+    with contextlib.closing(RunStore(run_dir)) as store:
+        return store.retention.export(horizon, folder, enough_steps)

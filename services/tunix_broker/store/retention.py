@@ -2,7 +2,7 @@
 
 Groups leave in three steps, and a kill between any two loses nothing:
 
-1. `export` writes them to a file of the archive. It only reads the log, so it can run in a thread.
+1. `export` writes them to a file of the archive. It only reads the log, so another process can do it.
 2. `record` logs where they are. Before that, the next export overwrites the same file.
 3. `sweep` deletes them from the log, a few at a time. SQLite uses their pages again.
 """

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -45,7 +48,7 @@ def trained(config, steps, saving=None):
 
 def export(broker):
     moving = archiver.Archiver(broker.run, in_loop=None)
-    return moving._export(moving.horizon())
+    return moving._exporter(moving.horizon())()
 
 
 def archive_now(broker):
@@ -227,6 +230,7 @@ async def test_an_archive_that_hangs_and_then_fails_delays_no_step(configure, mo
         raise OSError("no such bucket")
 
     monkeypatch.setattr(archive, "write_file", hang_and_fail)
+    monkeypatch.setattr(archiver, "_child_process", ThreadPoolExecutor)
     monkeypatch.setattr(archiver, "_RETRY_SECONDS", 0.01)
     broker, worker, trainer = trained(configure(episodes=ARCHIVED), 4)
     served = service.Broker(broker.run, broker.store)
@@ -242,6 +246,31 @@ async def test_an_archive_that_hangs_and_then_fails_delays_no_step(configure, mo
         assert "no such bucket" in live.describe(now=1)["archive_problem"]
         monkeypatch.setattr(archive, "write_file", write)
         await until(lambda: on_disk(broker) == [4, 5, 6] and not served._progress.archive_problem)
+
+
+async def test_a_child_that_is_killed_is_replaced(configure, monkeypatch):
+    monkeypatch.setattr(archiver, "_RETRY_SECONDS", 0.01)
+    broker, _, _ = trained(configure(episodes=ARCHIVED), 6)
+    served, others = service.Broker(broker.run, broker.store), multiprocessing.active_children()
+    async with background(served.pump()), background(served.archiver.run()):
+        await until(lambda: set(multiprocessing.active_children()) - set(others))
+        (child,) = set(multiprocessing.active_children()) - set(others)
+        child.kill()
+        await until(lambda: on_disk(broker) == [5, 6] and not served._progress.archive_problem)
+
+
+def test_the_child_ends_with_a_killed_broker_even_while_it_writes():
+    program = """if True:
+        import os, time
+        from tunix_broker.archiver import _child_process
+        child = _child_process()
+        print(child.submit(os.getpid).result(), flush=True)
+        child.submit(time.sleep, 600).result()"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as broker:
+        child = psutil.Process(int(broker.stdout.readline()))
+        broker.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        asyncio.run(until(lambda: child.status() == psutil.STATUS_ZOMBIE))
 
 
 def test_a_start_reads_only_the_tasks_of_groups_under_way(configure):
