@@ -8,6 +8,8 @@ EXIT_REMOVED = 3
 """A sampler's exit status after a Mismatch. The run can go on with the other samplers."""
 EXIT_INTERRUPTED = 75
 """The trainer's exit status after Interrupted. It is restarted, and no failure is counted."""
+HAS_FAILED = "the service has failed"
+"""What a service logs when any other error ends it."""
 
 
 class InputError(Exception):

@@ -15,7 +15,7 @@ import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -46,27 +46,15 @@ class Archiver:
         return max(min(self._run.admission.published - keep, self._run.fencing.restart_step), 0)
 
     async def run(self) -> None:
-        while True:
-            child = _child_process()
-            try:
-                await self._archive_with(child)
-            except BrokenExecutor as error:
-                await self._back_off(error)
-            finally:
-                child.shutdown(wait=False)
-
-    async def _archive_with(self, child: Executor) -> None:
-        done = 0
+        child, done = _Child(), 0
         while True:
             while await self._in_loop(self._run.store.retention.sweep):
                 pass
             while (horizon := self.horizon()) <= done:
                 await asyncio.sleep(_POLL_SECONDS)
             try:
-                export = await asyncio.wrap_future(child.submit(self._exporter(horizon)))
-            except BrokenExecutor:
-                raise
-            except Exception as error:  # A bucket's client has errors of its own.
+                export = await asyncio.to_thread(child.call, self._exporter(horizon))
+            except OSError as error:
                 await self._back_off(error)
                 continue
             self._run.archive_problem = ""
@@ -96,21 +84,50 @@ class Archiver:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _child_process() -> Executor:
-    """It starts with its first call, so a run that keeps every episode has none."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_the_broker)
+class _Child:
+    """A process that starts with its first call, and again after it has ended.
+
+    A ProcessPoolExecutor would leak its semaphores at the broker's exit, and warn of it in the log.
+    """
+
+    def __init__(self) -> None:
+        self._pipe: Connection | None = None
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Waits for the function's result. Any failure is an OSError."""
+        if self._pipe is None:
+            self._pipe, theirs = multiprocessing.Pipe()
+            with theirs:
+                spawn = multiprocessing.get_context("spawn")
+                spawn.Process(target=_answer_calls, args=[theirs], daemon=True).start()
+        try:
+            self._pipe.send(function)
+            result = self._pipe.recv()
+        except (EOFError, OSError):
+            self._pipe = None
+            raise OSError("the process that writes it has ended") from None
+        if isinstance(result, OSError):
+            raise result
+        return result
+
+
+def _answer_calls(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_the_broker, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while function := pipe.recv():
+            try:
+                result = function()
+            except Exception as error:  # A bucket's client has errors of its own.
+                result = OSError(str(error))
+            pipe.send(result)
 
 
 def _end_with_the_broker() -> None:
     """A killed broker's child must not write the file that its successor's is writing."""
-
-    def watch() -> None:
-        if broker := multiprocessing.parent_process():
-            broker.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+    if broker := multiprocessing.parent_process():
+        broker.join()
+        os._exit(1)
 
 
 def _export(run_dir: Path, horizon: int, folder: str | None, enough_steps: int) -> Export | None:

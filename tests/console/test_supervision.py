@@ -13,6 +13,7 @@ from rich.console import Console
 from tests.support.network import bare_config, free_address, own_server
 from tests.support.runs import write_run_file
 from tunix_common.config import load_run_file
+from tunix_common.errors import HAS_FAILED
 from tunix_console.local import launcher
 from tunix_console.local.processes import Process
 from tunix_console.views.progress import Progress
@@ -47,6 +48,16 @@ def test_a_service_that_cannot_start_is_not_restarted(launch, status):
     error, starts = launch(f"print('the cause'); exit({status})")
     assert starts == 1
     assert "the cause" in error
+
+
+@pytest.mark.parametrize(
+    ("last_words", "starts", "told"),
+    [("a child's warning", 3, "was stuck"), (HAS_FAILED, 1, "exited with status 1")],
+)
+def test_stacks_mean_stuck_unless_a_failure_follows(launch, last_words, starts, told):
+    dump = "import faulthandler; faulthandler.dump_traceback()"
+    error, started = launch(f"{dump}; print({last_words!r}); exit(1)")
+    assert started == starts and told in error
 
 
 def test_a_service_is_not_restarted_with_another_run_file_than_its_peers(launch, tmp_path):

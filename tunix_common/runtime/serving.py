@@ -18,6 +18,7 @@ from tunix_common.errors import (
     EXIT_BAD_INPUT,
     EXIT_INTERRUPTED,
     EXIT_REMOVED,
+    HAS_FAILED,
     InputError,
     Interrupted,
     Mismatch,
@@ -115,7 +116,7 @@ def _report(error: BaseException) -> int:
     if isinstance(error, Interrupted):
         logging.getLogger(__name__).error("%s", error)
         return EXIT_INTERRUPTED
-    logging.getLogger(__name__).error("the service has failed", exc_info=error)
+    logging.getLogger(__name__).error(HAS_FAILED, exc_info=error)
     return 1
 
 

@@ -18,12 +18,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunix_common.config import RunConfig
-from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
+from tunix_common.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HAS_FAILED
 from tunix_console.local.logs import CappedLog
 
 _STOP_SECONDS = 3
 _LOST_A_HOST = (EXIT_INTERRUPTED, -signal.SIGABRT)
-_ENDS_WITH_STACKS = re.compile(r'\n(  File ".*", line \d+ in .*|\.\.\.)\n$')
+# As faulthandler writes it. An exception's traceback has a comma before "in".
+_STACK_FRAME = re.compile(r'\n  File ".*", line \d+ in ')
 
 
 @dataclass
@@ -96,8 +97,10 @@ class Process:
 
     @property
     def was_stuck(self) -> bool:
-        """Whether its watchdog ended it, which leaves its threads' stacks at the end of its log."""
-        return self.status == 1 and bool(_ENDS_WITH_STACKS.search(self.cause._end_of_log()))
+        """Whether its watchdog ended it, which logs its threads' stacks. A child may log after that."""
+        if self.status != 1:
+            return False
+        return bool(_STACK_FRAME.search(self.cause._end_of_log().rpartition(HAS_FAILED)[2]))
 
     def _end_of_log(self) -> str:
         return self._output.tail(4000)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -230,7 +231,7 @@ async def test_an_archive_that_hangs_and_then_fails_delays_no_step(configure, mo
         raise OSError("no such bucket")
 
     monkeypatch.setattr(archive, "write_file", hang_and_fail)
-    monkeypatch.setattr(archiver, "_child_process", ThreadPoolExecutor)
+    monkeypatch.setattr(archiver._Child, "call", lambda _, function: function())
     monkeypatch.setattr(archiver, "_RETRY_SECONDS", 0.01)
     broker, worker, trainer = trained(configure(episodes=ARCHIVED), 4)
     served = service.Broker(broker.run, broker.store)
@@ -259,18 +260,28 @@ async def test_a_child_that_is_killed_is_replaced(configure, monkeypatch):
         await until(lambda: on_disk(broker) == [5, 6] and not served._progress.archive_problem)
 
 
-def test_the_child_ends_with_a_killed_broker_even_while_it_writes():
+def test_the_child_ends_in_silence_with_a_killed_broker_even_while_it_writes():
     program = """if True:
-        import os, time
-        from tunix_broker.archiver import _child_process
-        child = _child_process()
-        print(child.submit(os.getpid).result(), flush=True)
-        child.submit(time.sleep, 600).result()"""
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as broker:
+        import functools, os, time
+        from tunix_broker.archiver import _Child
+        child = _Child()
+        print(child.call(os.getpid), flush=True)
+        child.call(functools.partial(time.sleep, 600))"""
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as broker:
         child = psutil.Process(int(broker.stdout.readline()))
         broker.kill()
+        assert broker.stdout.read() == b""
     with contextlib.suppress(psutil.NoSuchProcess):
         asyncio.run(until(lambda: child.status() == psutil.STATUS_ZOMBIE))
+
+
+def test_a_childs_error_is_passed_on_and_the_child_goes_on():
+    child = archiver._Child()
+    process = child.call(os.getpid)
+    with pytest.raises(OSError, match="invalid literal"):
+        child.call(functools.partial(int, "x"))
+    assert child.call(os.getpid) == process != os.getpid()
 
 
 def test_a_start_reads_only_the_tasks_of_groups_under_way(configure):
