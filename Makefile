@@ -14,7 +14,7 @@ quickstart: $(VENV)/installed
 	@$(BIN)/tunixctl export examples/calculator/runs/calculator examples/calculator/runs/model
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-lengthy: $(VENV)/installed-test
 	$(BIN)/pytest -m 'lengthy and not slow'
