@@ -1,6 +1,11 @@
 """Reads the Episode message."""
 
-from tunix_common.protos.episode_pb2 import Episode
+from collections.abc import Sequence
+
+import numpy as np
+
+from tunix_common.protos.episode_pb2 import Episode, Reply
+from tunix_common.rpc.arrays import unpack_ints
 
 GRADED = (Episode.STATUS_COMPLETED, Episode.STATUS_MAX_TURNS, Episode.STATUS_TRUNCATED)
 NOT_SAMPLED = -1
@@ -9,6 +14,26 @@ NOT_SAMPLED = -1
 
 def status_name(status: int) -> str:
     return Episode.Status.Name(status).removeprefix("STATUS_").lower()
+
+
+def replies_of(episode: Episode) -> Sequence[Reply]:
+    """If it was stored without replies, as in format 1, each run of sampled tokens counts as one.
+
+    The last then gets the whole reward.
+    """
+    if episode.replies:
+        return episode.replies
+    replies: list[Reply] = []
+    for place, segment in enumerate(episode.segments):
+        sampled = unpack_ints(segment.versions) != NOT_SAMPLED
+        edges = np.flatnonzero(np.diff(sampled, prepend=False, append=False))
+        parent = None
+        for start, end in edges.reshape(-1, 2).tolist():
+            replies.append(Reply(segment=place, start=start, end=end, parent=parent))
+            parent = len(replies) - 1
+    if replies:
+        replies[-1].reward = episode.reward
+    return replies
 
 
 SUSPECT_LOSSES = 3

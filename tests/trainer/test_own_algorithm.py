@@ -30,7 +30,7 @@ class LearnedBaseline(Algorithm):
     presets = {"grpo": {}}  # noqa: RUF012
     columns = (*Algorithm.columns, Column("rewards", reply_rewards))
 
-    def advantages(self, rewards):
+    def advantages(self, rewards, episodes=()):
         return list(rewards)
 
     def weigh(self, tokens):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tunix_common.episodes import replies_of
 from tunix_common.protos.episode_pb2 import Episode
 from tunix_common.rpc.arrays import FLOAT, INT, unpack_floats
 
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from jax import Array
 
     from tunix_common.config.train import TrainConfig
+
+Advantage = float | list[float]
+"""One for all of an episode's tokens, or one for each of its replies."""
+EpisodeJson = dict[str, Any]
+"""An episode as `tunixctl episodes --json` prints it."""
 
 
 class SegmentTargets(NamedTuple):
@@ -31,11 +37,21 @@ class SegmentTargets(NamedTuple):
     segment: int
     positions: np.ndarray
     """Where the targets are in `episode.segments[segment]`."""
-    advantage: float
+    advantage: Advantage
     weight: float
     """Each target's share of the loss, before the step's denominator."""
     environment: int
     """The place of the episode's environment in the run file."""
+
+    def advantages(self) -> ArrayLike:
+        """Each target's advantage, which is that of its reply, or one for all."""
+        if not isinstance(self.advantage, list):
+            return self.advantage
+        by_token = np.zeros(self.positions[-1] + 1)
+        for reply, advantage in zip(replies_of(self.episode), self.advantage, strict=True):
+            if reply.segment == self.segment:
+                by_token[reply.start : reply.end] = advantage
+        return by_token[self.positions]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +101,9 @@ class Algorithm(abc.ABC):
     )
     """The trainer itself reads these three. A subclass adds its own to them."""
 
+    compares_episodes: ClassVar[bool] = False
+    """Whether an episode's baseline comes from its group, so that one alone teaches nothing."""
+
     def __init__(self, train: TrainConfig) -> None:
         self.train = train
 
@@ -98,9 +117,20 @@ class Algorithm(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Raises InputError before the run starts, if the broker's methods could not work."""
 
+    @property
+    def reads_episodes(self) -> bool:
+        """Whether `advantages` needs more than rewards. The broker then reads the episodes back."""
+        return False
+
     @abc.abstractmethod
-    def advantages(self, rewards: Sequence[float]) -> list[float] | None:
-        """One for each of a group's graded episodes, or None to replace the group with another."""
+    def advantages(
+        self, rewards: Sequence[float], episodes: Sequence[EpisodeJson] = ()
+    ) -> Sequence[Advantage | None] | None:
+        """One for each of a group's graded episodes, or None to replace the group with another.
+
+        None for an episode leaves it out of the loss and of the denominator. `episodes` is empty
+        unless the algorithm `reads_episodes`. The answer is logged, so it is asked for only once.
+        """
 
     @abc.abstractmethod
     def weigh(self, tokens: int) -> tuple[float, float]:
@@ -110,7 +140,7 @@ class Algorithm(abc.ABC):
         """What a step's loss is divided by, given the number of targets in each of its episodes."""
         return sum(self.weigh(count)[1] for count in tokens) or 1
 
-    def has_gradient(self, advantage: float) -> bool:
+    def has_gradient(self, advantage: Advantage) -> bool:
         """Whether an episode with this advantage is worth a forward pass."""
         return True
 

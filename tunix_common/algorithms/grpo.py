@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tunix_common.algorithms.base import Algorithm, Column, LossInputs
+from tunix_common.algorithms.base import (
+    Advantage,
+    Algorithm,
+    Column,
+    EpisodeJson,
+    LossInputs,
+    SegmentTargets,
+)
 from tunix_common.algorithms.configured import ConfiguredFunction
 from tunix_common.errors import InputError
 
@@ -36,7 +43,8 @@ class Grpo(Algorithm):
         "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "loss": "truncate"},
         "gspo": {"ratio": "episode"},
     }
-    columns = (*Algorithm.columns, Column("advantages", lambda targets: targets.advantage))
+    columns = (*Algorithm.columns, Column("advantages", SegmentTargets.advantages))
+    compares_episodes = True
 
     def __init__(self, train: TrainConfig) -> None:
         super().__init__(train)
@@ -65,20 +73,26 @@ class Grpo(Algorithm):
         for function in (self._advantage, self._filter, self._aggregation):
             function.load_without_jax()
 
-    def advantages(self, rewards: Sequence[float]) -> list[float] | None:
+    @property
+    def reads_episodes(self) -> bool:
+        return self._advantage.takes_episodes or self._filter.takes_episodes
+
+    def advantages(
+        self, rewards: Sequence[float], episodes: Sequence[EpisodeJson] = ()
+    ) -> Sequence[Advantage | None] | None:
         # Each function gets an array of its own, since a user's may change it.
-        if not self._filter.numbers(np.array(rewards, np.float64), (), "True or False"):
-            return None
         array = np.array(rewards, np.float64)
-        return self._advantage.numbers(array, array.shape, "a finite number for each reward")
+        if not self._filter.numbers(array.copy(), (), "True or False", episodes=episodes):
+            return None
+        return self._advantage.advantages(array, episodes)
 
     def weigh(self, tokens: int) -> tuple[float, float]:
         expected = "two finite numbers, neither negative"
         weight, share = self._aggregation.numbers(tokens, (2,), expected, least=0)
         return weight, share
 
-    def has_gradient(self, advantage: float) -> bool:
-        return advantage != 0 or self.train.kl > 0
+    def has_gradient(self, advantage: Advantage) -> bool:
+        return bool(np.any(advantage)) or self.train.kl > 0
 
     @property
     def needs_whole_episodes(self) -> bool:

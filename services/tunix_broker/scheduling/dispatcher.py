@@ -10,6 +10,7 @@ from tunix_broker.scheduling.leases import Leases
 from tunix_broker.scheduling.owed_tasks import OwedTasks
 from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
 from tunix_broker.scheduling.suspects import Suspects
+from tunix_broker.store.episodes import read_episode
 from tunix_broker.store.records import Group
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks import Mix
@@ -157,7 +158,8 @@ class Dispatcher:
         outcomes = self._store.outcomes(group.id)
         rewards = {row["idx"]: row["reward"] for row in outcomes if row["reward"] is not None}
         # A training episode that is left alone has nothing to be compared with.
-        usable = len(rewards) >= min(group.size, 2 if group.evaluation is None else 1)
+        is_compared = group.evaluation is None and self._algorithm.compares_episodes
+        usable = len(rewards) >= min(group.size, 2 if is_compared else 1)
         if usable:
             self._failures.clear(group)
         elif group.environment in self._playable_environments and group.id not in self._withdrawn:
@@ -178,7 +180,11 @@ class Dispatcher:
 
     def _grade(self, group: Group, by_index: dict[int, float]) -> None:
         rewards = list(by_index.values())
-        advantages = self._algorithm.advantages(rewards)
+        episodes = []
+        if self._algorithm.reads_episodes:
+            graded = [row for row in self._store.outcomes(group.id) if row["idx"] in by_index]
+            episodes = [read_episode(self._store, row["id"]) for row in graded]
+        advantages = self._algorithm.advantages(rewards, episodes)
         if advantages is None:
             self._store.end_group(group.id, "filtered", {})
             self._admission.give_back(group.id)

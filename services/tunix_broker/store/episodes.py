@@ -4,11 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tunix_broker.store.retention import Dropped
 from tunix_broker.store.run_store import RunStore
-from tunix_common.episodes import NOT_SAMPLED
+from tunix_common.episodes import NOT_SAMPLED, replies_of
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
 
@@ -21,32 +19,40 @@ def read_episodes(
     store: RunStore, *, step: int | None = None, split: str | None = None, last: int | None = None
 ) -> Iterator[Json]:
     """Yields episodes in the order in which they were stored; with `last`, only the last so many."""
-    published = store.published()
     for id in store.reports.episode_ids(step, split, last):
-        row = store.reports.episode_figures(id)
-        task_json, episode = contents_of(store, row["group_id"], id)
-        trained = row["advantage"] is not None and 0 < (row["step"] or 0) <= published
-        conversation = conversation_of(episode)
-        for described, segment in zip(conversation["segments"], episode.segments, strict=True):
-            described |= _arrays(segment)
-        yield {
-            "environment": row["environment"],
-            "task": json.loads(task_json),
-            "split": "train" if row["evaluation"] is None else "eval",
-            "group": row["group_id"],
-            "index": row["idx"],
-            "status": row["status"],
-            "error": row["error"] or None,
-            "reward": row["reward"],
-            "reward_parts": json.loads(row["reward_parts"]),
-            "advantage": row["advantage"],
-            "step": row["step"] if trained else None,
-            "evaluation": row["evaluation"],
-            "turns": row["turns"],
-            "attempts": row["attempts"],
-            "seconds": row["seconds"],
-            **conversation,
-        }
+        yield read_episode(store, id)
+
+
+def read_episode(store: RunStore, id: int) -> Json:
+    """The episode with this row id."""
+    row = store.reports.episode_figures(id)
+    task_json, episode = contents_of(store, row["group_id"], id)
+    trained = row["advantage"] is not None and 0 < (row["step"] or 0) <= store.published()
+    conversation = conversation_of(episode)
+    for described, segment in zip(conversation["segments"], episode.segments, strict=True):
+        described |= _arrays(segment)
+    if row["reply_advantages"]:
+        advantages = json.loads(row["reply_advantages"])
+        for reply, advantage in zip(conversation["replies"], advantages, strict=False):
+            reply["advantage"] = advantage
+    return {
+        "environment": row["environment"],
+        "task": json.loads(task_json),
+        "split": "train" if row["evaluation"] is None else "eval",
+        "group": row["group_id"],
+        "index": row["idx"],
+        "status": row["status"],
+        "error": row["error"] or None,
+        "reward": row["reward"],
+        "reward_parts": json.loads(row["reward_parts"]),
+        "advantage": row["advantage"],
+        "step": row["step"] if trained else None,
+        "evaluation": row["evaluation"],
+        "turns": row["turns"],
+        "attempts": row["attempts"],
+        "seconds": row["seconds"],
+        **conversation,
+    }
 
 
 def contents_of(store: RunStore, group: int, id: int) -> tuple[str, Episode]:
@@ -85,7 +91,7 @@ def _reply(reply: Reply) -> Json:
         "parent": reply.parent if reply.HasField("parent") else None,
         "message": reply.message,
         "text": reply.text,
-        "finish": _FINISHES[reply.finish],
+        "finish": _FINISHES.get(reply.finish),
         "reward": reply.reward,
     }
 
@@ -96,21 +102,11 @@ def _inferred_replies(episode: Episode, messages: list[Json]) -> list[Json]:
     Why they ended is not known, and the last gets the whole reward. Only the last segment's have a
     text, which comes from the agent's last messages in the assistant's role.
     """
-    replies: list[Json] = []
-    in_segment: list[Json] = []
-    for place, segment in enumerate(episode.segments):
-        sampled = unpack_ints(segment.versions) != NOT_SAMPLED
-        edges = np.flatnonzero(np.diff(sampled, prepend=False, append=False))
-        in_segment = []
-        for start, end in edges.reshape(-1, 2).tolist():
-            parent = len(replies) - 1 if in_segment else None
-            reply: Json = {"segment": place, "start": start, "end": end, "parent": parent}
-            reply |= {"message": None, "text": None, "finish": None, "reward": 0.0}
-            replies.append(reply)
-            in_segment.append(reply)
+    unknown = {"message": None, "text": None, "finish": None}
+    replies = [_reply(reply) | unknown for reply in replies_of(episode)]
     # An episode that failed may have stopped before its agent was given the last reply.
-    if replies and episode.HasField("reward"):
-        replies[-1]["reward"] = episode.reward
+    if episode.HasField("reward"):
+        in_segment = [reply for reply in replies if reply["segment"] == len(episode.segments) - 1]
         spoken = [place for place, m in enumerate(messages) if m.get("role") == "assistant"]
         for reply, place in zip(reversed(in_segment), reversed(spoken), strict=False):
             reply |= {"message": place, "text": messages[place].get("content")}

@@ -17,6 +17,7 @@ from tunix_broker.store.database import Database, digest
 from tunix_broker.store.records import BatchLayout, Group, Row, SegmentKey
 from tunix_broker.store.reports import Reports
 from tunix_broker.store.retention import Dropped, Retention
+from tunix_common.algorithms.base import Advantage
 from tunix_common.episodes import NOT_SAMPLED, status_name
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_common.protos.episode_pb2 import Episode, Reply, Span
@@ -91,14 +92,24 @@ class RunStore:
         statement = "UPDATE groups SET lease = ?, worker = ? WHERE id = ?"
         self.db.execute(statement, group.lease, group.worker, group.id)
 
-    def end_group(self, group: int, state: str, advantages: Mapping[int, float]) -> None:
-        """`advantages` are by the episode's index."""
+    def end_group(self, group: int, state: str, advantages: Mapping[int, Advantage | None]) -> None:
+        """`advantages` are by the episode's index. None leaves an episode out of the loss."""
         statement = "UPDATE groups SET state = ?, ended = ? WHERE id = ?"
         self.db.execute(statement, state, time.time(), group)
         self.db.execute_many(
-            "UPDATE episodes SET advantage = ? WHERE group_id = ? AND idx = ?",
-            [(advantage, group, index) for index, advantage in advantages.items()],
+            """UPDATE episodes SET advantage = ?, reply_advantages = ?, left_out = ?
+               WHERE group_id = ? AND idx = ?""",
+            [(*_advantage_columns(one), group, index) for index, one in advantages.items()],
         )
+
+    def advantages(self, group: int) -> dict[int, Advantage]:
+        """By row id, in the order of their indices: those of the group's episodes in the loss."""
+        query = """SELECT id, advantage, reply_advantages FROM episodes
+                   WHERE group_id = ? AND advantage IS NOT NULL AND NOT left_out ORDER BY idx"""
+        return {
+            id: json.loads(by_reply) if by_reply else advantage
+            for id, advantage, by_reply in self.db.rows(query, group)
+        }
 
     def join(self, group: int, step: int) -> None:
         self.db.execute("UPDATE groups SET state = 'joined', step = ? WHERE id = ?", step, group)
@@ -220,9 +231,9 @@ class RunStore:
         self.db.execute("DELETE FROM micro_batches WHERE step = ?", step)
 
     def sampled_tokens(self, step: int) -> list[int]:
-        """How many tokens the model sampled in each of the step's graded episodes."""
+        """How many tokens the model sampled in each of the step's episodes that are in the loss."""
         query = """SELECT sampled FROM groups JOIN episodes ON group_id = groups.id
-                   WHERE step = ? AND advantage IS NOT NULL"""
+                   WHERE step = ? AND advantage IS NOT NULL AND NOT left_out"""
         return self.db.column(query, step)
 
     def close_step(self, step: int, denominator: float) -> None:
@@ -297,6 +308,12 @@ class RunStore:
     def saved_step(self) -> int:
         """The step of the last checkpoint, or 0 if there is none."""
         return int(self.db.value("SELECT coalesce(max(step), 0) FROM checkpoints"))
+
+
+def _advantage_columns(advantage: Advantage | None) -> tuple[float, str | None, bool]:
+    if isinstance(advantage, list):
+        return sum(advantage) / max(len(advantage), 1), json.dumps(advantage), False
+    return advantage or 0.0, None, advantage is None
 
 
 def _episode_figures(episode: Episode) -> dict[str, Any]:

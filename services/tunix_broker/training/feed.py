@@ -20,6 +20,7 @@ from tunix_broker.training.packing import (
     segments_of,
     tie,
 )
+from tunix_common.algorithms.base import Advantage
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
 from tunix_common.protos.broker_pb2 import Bucket, CloseStep, RowCosts, Save, Stop, TrainResponse
@@ -107,15 +108,14 @@ class Feed:
     def _load(self, group: int) -> None:
         self._groups.add(group)
         environment = self._places.get(self._store.environment_of(group), -1)
-        for outcome in self._store.outcomes(group):
-            advantage = outcome["advantage"]
-            if advantage is not None and self._algorithm.has_gradient(advantage):
-                episode = self._store.episode(outcome["id"])
+        for id, advantage in self._store.advantages(group).items():
+            if self._algorithm.has_gradient(advantage):
+                episode = self._store.episode(id)
                 for segment in self._segments_of(episode, advantage, environment):
                     self._pending[segment.key] = segment
 
     def _segments_of(
-        self, episode: Episode, advantage: float, environment: int
+        self, episode: Episode, advantage: Advantage, environment: int
     ) -> list[TrainingSegment]:
         segments = segments_of(episode, advantage, self._algorithm, environment)
         if len(segments) < 2 or not self._algorithm.needs_whole_episodes:

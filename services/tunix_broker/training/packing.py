@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunix_broker.store.records import BatchLayout, SegmentKey
-from tunix_common.algorithms.base import Algorithm, Column, SegmentTargets
+from tunix_common.algorithms.base import Advantage, Algorithm, Column, SegmentTargets
 from tunix_common.episodes import NOT_SAMPLED
 from tunix_common.prefix_tree import build_tree, shared_prefix
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
@@ -55,7 +55,7 @@ class TrainingSegment:
 
 
 def segments_of(
-    episode: Episode, advantage: float, algorithm: Algorithm, environment: int = 0
+    episode: Episode, advantage: Advantage, algorithm: Algorithm, environment: int = 0
 ) -> list[TrainingSegment]:
     """The episode's segments that have something to train, with the algorithm's columns."""
     sampled = [np.flatnonzero(unpack_ints(s.versions) != NOT_SAMPLED) for s in episode.segments]

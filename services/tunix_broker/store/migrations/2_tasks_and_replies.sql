@@ -15,6 +15,11 @@ ALTER TABLE episodes ADD COLUMN replies INTEGER;
 ALTER TABLE episodes ADD COLUMN cut_off INTEGER;  -- how many of the replies reached a token limit
 ALTER TABLE episodes ADD COLUMN troubles TEXT;    -- JSON: failed tool calls and cut-off replies, by cause
 
+-- JSON, if each reply has an advantage of its own. `advantage` is then their mean.
+ALTER TABLE episodes ADD COLUMN reply_advantages TEXT;
+-- It counts in its step's figures, but neither in the loss nor in the denominator.
+ALTER TABLE episodes ADD COLUMN left_out INTEGER NOT NULL DEFAULT 0;
+
 -- An environment's tasks are played in a fixed order, and its nth training group has place n in it.
 -- These are the places whose groups failed in what stopped the run, and are still to be played again.
 CREATE TABLE owed_tasks (

@@ -7,6 +7,7 @@ CREATE TEMP VIEW groups AS
 CREATE TEMP VIEW archive_files AS SELECT NULL AS id, NULL AS folder, NULL AS name WHERE 0;
 CREATE TEMP VIEW trainers AS SELECT *, NULL AS folder_id FROM main.trainers;
 CREATE TEMP VIEW episodes AS
-    SELECT *, NULL AS segments, NULL AS replies, NULL AS cut_off, NULL AS troubles
+    SELECT *, NULL AS segments, NULL AS replies, NULL AS cut_off, NULL AS troubles,
+           NULL AS reply_advantages, 0 AS left_out
     FROM main.episodes;
 CREATE TEMP TABLE owed_tasks (environment TEXT, place INTEGER);
