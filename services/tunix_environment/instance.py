@@ -22,7 +22,7 @@ from tunix_common.environments import (
 )
 from tunix_common.environments.base import ServerFull, score
 from tunix_common.environments.program import call_program
-from tunix_common.environments.styles import batched_task, tunix_action
+from tunix_common.environments.styles import batched_task, distributed_arguments, tunix_action
 from tunix_common.episodes import MAX_SHOWN_ANSWER
 from tunix_common.protos.environment_pb2 import (
     Busy,
@@ -121,7 +121,7 @@ class Instance:
     async def step(self, step: Step) -> Outcome:
         assert self._scope is not None
         start, action = time.monotonic(), decode_action(step)
-        if self._hosted.tunix_style:
+        if self._hosted.task_style != "plain":
             action = tunix_action(action)
         if step.HasField("reply"):
             self._reply = ReplyInfo(step.reply.tokens, step.reply.cut_off)
@@ -185,12 +185,12 @@ class Instance:
         env = hosted.cls.__new__(hosted.cls)
         if not hasattr(getattr(hosted.cls, "seed", None), "__get__"):
             env.seed = reset.seed
-        env.__init__(
-            batched_task(task) if hosted.tunix_style else task,
-            group_id=reset.group_id,
-            pair_index=reset.pair_index,
-            **copy.deepcopy(hosted.args) | {key: _fresh(v) for key, v in hosted.code.items()},
-        )
+        args = copy.deepcopy(hosted.args) | {key: _fresh(v) for key, v in hosted.code.items()}
+        if hosted.task_style == "tunix_dist":
+            env.__init__(**args | task | distributed_arguments(reset))
+        else:
+            task = batched_task(task) if hosted.task_style == "tunix" else task
+            env.__init__(task, group_id=reset.group_id, pair_index=reset.pair_index, **args)
         self._env = env
         if callable(getattr(env, "reward_fn", None)):
             with contextlib.suppress(AttributeError):

@@ -37,7 +37,7 @@ class EnvironmentClass:
     """As in the run file. Each episode gets a copy."""
     code: dict[str, Any]
     """The arguments that name functions or tools, loaded."""
-    tunix_style: bool
+    task_style: str
     folder: str
     """The run file's."""
 
@@ -65,14 +65,14 @@ class EnvironmentClass:
 
 def load_environment(config: EnvironmentConfig) -> EnvironmentClass:
     assert config.cls is not None
-    hosted = load_class(config.cls, config.args, config.task_style == "tunix", str(config.folder))
+    hosted = load_class(config.cls, config.args, config.task_style, str(config.folder))
     if hosted.is_program and config.agent != AgentConfig.model_validate({}):
         raise InputError(f"`{config.name}` has a program for its agent. Leave out `agent`.")
     return hosted
 
 
 def load_class(
-    reference: str, args: dict[str, Any], tunix_style: bool, folder: str
+    reference: str, args: dict[str, Any], task_style: str, folder: str
 ) -> EnvironmentClass:
     cls, code = load_object(reference), load_arguments(args)
     if not inspect.isclass(cls):
@@ -92,7 +92,7 @@ def load_class(
         _check_command(
             [str(word) for word in args["command"]], code["folder"], args.get("env") or {}
         )
-    return EnvironmentClass(reference, cls, args, code, tunix_style, folder)
+    return EnvironmentClass(reference, cls, args, code, task_style, folder)
 
 
 def _program_arguments(cls: Any, args: dict[str, Any], folder: Path) -> dict[str, Any]:

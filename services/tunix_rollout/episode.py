@@ -177,6 +177,8 @@ class _Attempt:
                 group_id=lease.hold.group,
                 pair_index=episode.index,
                 seed=lease.seed,
+                group_size=setup.config.eval.samples if lease.evaluation else limits.group_size,
+                policy_version=lease.version,
             ),
             task_json=lambda: lease.task_json,
         )

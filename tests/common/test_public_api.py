@@ -33,7 +33,7 @@ ToolAgent(system_prompt='', tool_parser_name=None, tool_map=None, *, examples=()
 ToolAgent.describe_tools(self, schemas)
 last_reply()
 EnvStepResult(observation, reward, done, info=<factory>)
-BaseTaskEnv(task=None, *, reward_fn=None, max_steps=1, **kwargs)
+BaseTaskEnv(task=None, *, reward_fn=None, final_reward_fn=None, max_steps=1, **kwargs)
 BaseTaskEnv.from_dict(env_args)
 BaseTaskEnv.reset(self)
 BaseTaskEnv.step(self, action)
@@ -77,7 +77,8 @@ def public_names(instance):
 
 def test_instances_offer_these_names_and_no_others():
     assert public_names(environments.ToolEnvironment()) == (
-        "close extra_kwargs from_dict max_steps reset reward_fn seed step step_count task tool_schemas"
+        "close extra_kwargs final_reward_fn from_dict max_steps reset reward_fn seed step step_count "
+        "task tool_schemas"
     )
     assert public_names(agents.ToolAgent()) == (
         "chat_completions describe_tools get_current_step reset step system_prompt tool_schemas "

@@ -175,3 +175,31 @@ def test_step_counts_and_stops_at_max_steps():
     env = Forever.from_dict({"task": {"a": 1}, "max_steps": 2, "group_id": 5})
     assert [env.step("")[::2] for _ in range(2)] == [(1, False), (2, True)]
     assert (env.task, env.extra_kwargs) == ({"a": 1}, {"group_id": 5})
+
+
+class Distributed(BaseTaskEnv):
+    def __init__(self, word, bonus, group_index, num_generations, policy_version):
+        super().__init__(max_steps=1, final_reward_fn=lambda: bonus)
+        self.greeting = f"{word}: {group_index} of {num_generations}, at {policy_version}"
+
+    def _initial_observation(self):
+        return self.greeting
+
+    def _step_impl(self, action):
+        return EnvStepResult(None, 1, True)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+async def test_a_class_for_the_distributed_stack_gets_its_task_as_arguments(run, isolation):
+    keys = {"args": {"word": "unused", "bonus": 0.5}, "isolation": isolation}
+    played = await run(Distributed, "a", task={"word": "hi"}, task_style="tunix_dist", **keys)
+    assert (played.reward, played.said("user")) == (1.5, ["hi: 1 of 8, at 0"])
+
+
+def test_only_the_step_limit_marks_an_episode_as_truncated():
+    class Stops(BaseTaskEnv):
+        def _step_impl(self, action):
+            return EnvStepResult(None, 0, action == "stop", {"own": 1})
+
+    assert Stops().step("stop")[3] == {"own": 1}
+    assert Stops().step("go on")[3] == {"own": 1, "truncated": True}

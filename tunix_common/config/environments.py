@@ -67,8 +67,9 @@ class EnvironmentConfig(Section):
     args: Arguments = Field(default_factory=dict)
     """Keyword arguments for the class. Under `reward_fn`, `tools` and `tool_map`, a `file.py:name`
     stands for what it names."""
-    task_style: Literal["plain", "tunix"] = "plain"
-    """`tunix` hands over each of a task's values as a NumPy array of length 1, as Tunix does."""
+    task_style: Literal["plain", "tunix", "tunix_dist"] = "plain"
+    """For [classes written for Tunix](environments.md#coming-from-tunix): `tunix` hands over each of a
+    task's values as a NumPy array of length 1, and `tunix_dist` as an argument of its own."""
     isolation: Literal["thread", "process"] = "thread"
     """`process` plays each episode in a new process, which is killed with its children at the end."""
     agent: AgentConfig = AgentConfig.model_validate({})

@@ -45,7 +45,7 @@ class BaseTaskEnv:
 
     A subclass may also have:
 
-    - `final_reward_fn()`, whose result is added to the reward when the episode ends.
+    - `final_reward_fn()`, as a method or an argument. Its result is added to the reward at the end.
     - `tool_schemas`, the tools that the agent should offer the model.
     - The class methods `start_host`, `can_start` and `stop_host`, for what episodes share. See
       `docs/environments.md`.
@@ -60,6 +60,7 @@ class BaseTaskEnv:
         task: dict[str, Any] | None = None,
         *,
         reward_fn: Callable[..., Any] | None = None,
+        final_reward_fn: Callable[[], Any] | None = None,
         max_steps: int = 1,
         **kwargs: Any,
     ) -> None:
@@ -68,6 +69,8 @@ class BaseTaskEnv:
         self.reward_fn: Callable[..., Any] | None = (
             getattr(self, "reward_fn", None) if reward_fn is None else reward_fn
         )
+        if final_reward_fn is not None or not hasattr(self, "final_reward_fn"):
+            self.final_reward_fn: Any = final_reward_fn
         self.max_steps = max_steps
         self.step_count = 0
         self.extra_kwargs = kwargs
@@ -93,7 +96,10 @@ class BaseTaskEnv:
         return _then(self._initial_observation(), lambda observation: (observation, {}))
 
     def step(self, action: Any) -> Any:
-        """Returns (observation, reward, done, info). Await it if `_step_impl` is `async`."""
+        """Returns (observation, reward, done, info). Await it if `_step_impl` is `async`.
+
+        If `max_steps` ends the episode, `info["truncated"]` is True.
+        """
         self.step_count += 1
         return _then(self._step_impl(action), self._apply_step_limit)
 
@@ -106,7 +112,8 @@ class BaseTaskEnv:
         if not hasattr(result, "done"):
             raise TypeError(f"_step_impl must return an EnvStepResult, not {type(result).__name__}")
         self._out_of_steps = not result.done and self.step_count >= self.max_steps
-        return result.observation, result.reward, result.done or self._out_of_steps, result.info
+        info = {**(result.info or {}), "truncated": True} if self._out_of_steps else result.info
+        return result.observation, result.reward, result.done or self._out_of_steps, info
 
 
 def score(env: BaseTaskEnv, answer: Any) -> Any:

@@ -1,9 +1,20 @@
-"""`task_style: tunix`: converts tasks, observations and actions to the shapes that Tunix uses."""
+"""`task_style`: converts tasks, observations and actions to the shapes that Tunix uses."""
 
 import json
 from typing import Any
 
 import numpy as np
+
+from tunix_common.protos.environment_pb2 import Reset
+
+
+def distributed_arguments(reset: Reset) -> dict[str, int]:
+    """What Tunix's distributed stack tells an environment of its place in the run."""
+    return {
+        "group_index": reset.pair_index,
+        "num_generations": reset.group_size or 1,
+        "policy_version": reset.policy_version,
+    }
 
 
 def batched_task(task: dict[str, Any]) -> dict[str, Any]:

@@ -34,18 +34,22 @@ class PlayResponse(_message.Message):
     def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., model_call: _Optional[_Union[ModelCall, _Mapping]] = ...) -> None: ...
 
 class Reset(_message.Message):
-    __slots__ = ("environment", "task_json", "group_id", "pair_index", "seed")
+    __slots__ = ("environment", "task_json", "group_id", "pair_index", "seed", "group_size", "policy_version")
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     TASK_JSON_FIELD_NUMBER: _ClassVar[int]
     GROUP_ID_FIELD_NUMBER: _ClassVar[int]
     PAIR_INDEX_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     environment: str
     task_json: str
     group_id: int
     pair_index: int
     seed: int
-    def __init__(self, environment: _Optional[str] = ..., task_json: _Optional[str] = ..., group_id: _Optional[int] = ..., pair_index: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    group_size: int
+    policy_version: int
+    def __init__(self, environment: _Optional[str] = ..., task_json: _Optional[str] = ..., group_id: _Optional[int] = ..., pair_index: _Optional[int] = ..., seed: _Optional[int] = ..., group_size: _Optional[int] = ..., policy_version: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("text", "tool_calls", "json", "reply")

@@ -98,7 +98,7 @@ class IsolatedInstance:
             "path": [str(entry) for entry in sys.path],
             "reference": hosted.reference,
             "args": hosted.args,
-            "tunix_style": hosted.tunix_style,
+            "task_style": hosted.task_style,
             "folder": hosted.folder,
         }
         text = yaml.dump(environment, Dumper=_Dumper, sort_keys=False)
