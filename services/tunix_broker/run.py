@@ -172,7 +172,7 @@ class Run:
         if hello.saved.step:
             send(TrainResponse(retain=self.fencing.record(hello.saved)))
         feed = Feed(self.config, self.store, hello.version, hello.buckets, hello.row_costs)
-        self.trainer = TrainerLink(feed, send, close)
+        self.trainer = TrainerLink(feed, send, close, hello.shares_devices)
         return self.trainer
 
     def hear_trainer(self, link: TrainerLink, request: TrainRequest) -> None:

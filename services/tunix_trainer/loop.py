@@ -159,6 +159,7 @@ class TrainingLoop:
                 trainer=self._checkpoints.trainer,
                 buckets=learner.buckets,
                 row_costs=learner.row_costs,
+                shares_devices=self._turns is not None,
                 applied=self._reports,
                 saved=self._saved,
                 recipe={key: json.dumps(value) for key, value in recipe(keys).items()},

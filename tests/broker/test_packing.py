@@ -111,3 +111,15 @@ def test_a_micro_batch_with_many_targets_stays_within_a_message(backlog, monkeyp
     assert targets_by_episode(batches) == dict.fromkeys(range(16), 58)
     if ratio == "episode":
         assert all(set(targets_by_episode([batch]).values()) == {58} for batch in batches)
+
+
+@pytest.mark.parametrize(("shares_devices", "sent"), [(False, [1, 1, 1]), (True, [0, 0, 1])])
+def test_a_trainer_that_shares_its_devices_waits_for_a_full_micro_batch(
+    tmp_path, tiny_model, shares_devices, sent
+):
+    pipeline = {"groups_per_step": 3, "max_staleness": 0}
+    config = make_config(tmp_path, tiny_model, rollout={"group_size": 2}, pipeline=pipeline)
+    broker = HandBroker(config, shares_devices=shares_devices)
+    for group, count in enumerate(sent):
+        broker.finish(group, [0, 1])
+        assert len(broker.take()[0]) == count

@@ -19,7 +19,7 @@ from tunix_common.protos.broker_pb2 import (
 
 
 class HandBroker:
-    def __init__(self, config, buckets=None):
+    def __init__(self, config, buckets=None, **hello):
         config.run_dir.mkdir(parents=True, exist_ok=True)
         self.store = RunStore(config.run_dir, write=True)
         self.monitor = Monitor(config, self.store)
@@ -31,7 +31,8 @@ class HandBroker:
         self._trainer = TrainerConversation(self.run, self.to_trainer.append)
         top = config.rollout.max_episode_tokens
         buckets = buckets or [Bucket(rows=1, length=top, targets=4 * top)]
-        self._hear(self._trainer, TrainRequest(hello=TrainerHello(trainer="t", buckets=buckets)))
+        hello = TrainerHello(trainer="t", buckets=buckets, **hello)
+        self._hear(self._trainer, TrainRequest(hello=hello))
         self.to_trainer.clear()
         self._hear(self._worker, CollectRequest(status=WorkerStatus(worker="w", capacity=10_000)))
 

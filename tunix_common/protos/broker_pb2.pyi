@@ -118,7 +118,7 @@ class TrainRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[TrainerHello, _Mapping]] = ..., consumed: _Optional[_Union[Consumed, _Mapping]] = ..., applied: _Optional[_Union[StepApplied, _Mapping]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., served: _Optional[int] = ...) -> None: ...
 
 class TrainerHello(_message.Message):
-    __slots__ = ("version", "trainer", "buckets", "applied", "saved", "recipe", "row_costs")
+    __slots__ = ("version", "trainer", "buckets", "applied", "saved", "recipe", "row_costs", "shares_devices")
     class RecipeEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,7 @@ class TrainerHello(_message.Message):
     SAVED_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     ROW_COSTS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_DEVICES_FIELD_NUMBER: _ClassVar[int]
     version: int
     trainer: str
     buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
@@ -140,7 +141,8 @@ class TrainerHello(_message.Message):
     saved: Checkpoint
     recipe: _containers.ScalarMap[str, str]
     row_costs: RowCosts
-    def __init__(self, version: _Optional[int] = ..., trainer: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., applied: _Optional[_Iterable[_Union[StepApplied, _Mapping]]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., recipe: _Optional[_Mapping[str, str]] = ..., row_costs: _Optional[_Union[RowCosts, _Mapping]] = ...) -> None: ...
+    shares_devices: bool
+    def __init__(self, version: _Optional[int] = ..., trainer: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., applied: _Optional[_Iterable[_Union[StepApplied, _Mapping]]] = ..., saved: _Optional[_Union[Checkpoint, _Mapping]] = ..., recipe: _Optional[_Mapping[str, str]] = ..., row_costs: _Optional[_Union[RowCosts, _Mapping]] = ..., shares_devices: _Optional[bool] = ...) -> None: ...
 
 class RowCosts(_message.Message):
     __slots__ = ("min_length", "tile")

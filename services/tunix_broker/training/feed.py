@@ -148,6 +148,8 @@ class TrainerLink:
     send: Callable[[TrainResponse], None]
     close: Callable[[], None]
     """Ends the stream, when a later one takes its place."""
+    shares_devices: bool = False
+    """Whether a sampler has the use of the trainer's devices while the trainer waits."""
     unanswered: int = 0
     """Micro-batches and closes that the trainer has not reported done."""
     silent_seconds: float = 0
@@ -157,8 +159,8 @@ class TrainerLink:
 
     def send_steps(self, up_to: float) -> None:
         while self.unanswered < _MAX_UNANSWERED and self.feed.step <= up_to:
-            # While the trainer has work, it costs nothing to wait for a fuller micro-batch.
-            message = self.feed.next(only_full=self.unanswered > 0)
+            # While the devices have work, it costs nothing to wait for a fuller micro-batch.
+            message = self.feed.next(only_full=self.unanswered > 0 or self.shares_devices)
             if message is None:
                 return
             self.unanswered += 1
