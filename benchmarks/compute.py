@@ -158,14 +158,14 @@ def plain_rows(
         yield batch, int(ends[-1])
 
 
-def measure_trainer(config: RunConfig) -> list[list[str]]:
-    """Prints the table of layouts, and returns the trainer's rows of the table of FLOP/s."""
+def compare_layouts(config: RunConfig, folder: Path) -> list[tuple[Trained, Trained]]:
+    """Prints the table of layouts for this model. Returns the first step's pairs, plain and tree."""
     from tunix_common.models.tensors import StoredTensors
     from tunix_trainer.learning.learner import Learner
 
-    model = Model(config)
-    learner = Learner(config, model.config)
-    learner.start_from(StoredTensors(model.folder, model.config))
+    model = read_model_config(folder)
+    learner = Learner(config, model)
+    learner.start_from(StoredTensors(folder, model))
 
     def train(batches: list[tuple[MicroBatch, int]], denominator: float) -> Trained:
         def accumulate() -> float:
@@ -177,10 +177,6 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
         timing, start = timed(accumulate), time.perf_counter()
         norm = learner.apply(denominator)["grad_norm"]
         return Trained(batches, timing, timing.seconds + time.perf_counter() - start, norm)
-
-    def flops(batch: MicroBatch, real: int) -> int:
-        predictions = len(set(unpack_ints(batch.sources)))
-        return 3 * model.flops(unpack_ints(batch.positions)[:real], predictions)
 
     def compare(segments: list[TrainingSegment], denominator: float) -> tuple[Trained, Trained]:
         plain, tree = (
@@ -208,6 +204,18 @@ def measure_trainer(config: RunConfig) -> list[list[str]]:
         ["Episodes", "Steps", "Fewer tokens", "Seconds in tree rows", "Speed", "By step"],
         [describe("All of the first step", repeats), describe("What the run trained", whole_run)],
     )
+    return repeats
+
+
+def measure_trainer(config: RunConfig) -> list[list[str]]:
+    """Prints the table of layouts, and returns the trainer's rows of the table of FLOP/s."""
+    model = Model(config)
+    repeats = compare_layouts(config, model.folder)
+
+    def flops(batch: MicroBatch, real: int) -> int:
+        predictions = len(set(unpack_ints(batch.sources)))
+        return 3 * model.flops(unpack_ints(batch.positions)[:real], predictions)
+
     return [
         rates(
             f"Trainer, {name}",
@@ -249,7 +257,7 @@ def measure_sampler(config: RunConfig) -> list[list[str]]:
     return [rates(f"Sampler, batch {BATCH}", model.flops(positions, len(positions)), timings)]
 
 
-def as_a_service(measure: Callable[[RunConfig], list[list[str]]], config: RunConfig):
+def as_a_service(measure: Callable[[RunConfig], object], config: RunConfig):
     """Calls it in a process of its own, with the environment that `tunixctl train` would give it."""
     with (
         mock.patch.dict(os.environ, service_environment()),

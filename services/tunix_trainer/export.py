@@ -7,7 +7,7 @@ LoRA run the weights that the adapter changes.
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,16 @@ from tunix_common.models.hub import (
     read_config,
     split_commit,
 )
-from tunix_common.models.tensors import StoredTensors, tensor_shapes, transpose_layers, unstack
+from tunix_common.models.tensors import (
+    StoredTensors,
+    as_published,
+    tensor_shapes,
+    transpose_layers,
+    unstack,
+)
 from tunix_trainer.checkpoints import read_params
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
+from tunix_trainer.peft_format import peft_adapter
 
 # The settings and the tensors of each kind of export.
 _MODEL = "config.json", "model.safetensors"
@@ -43,20 +50,23 @@ def export(
     source = model_folder(model, weights=lora is not None)
     config = read_model_config(source)
     _check_room(config, target)
-    tensors = trained_tensors(checkpoint_dir, step, config, lora)
+    tensors = _read_trained(checkpoint_dir, step, config, lora)
     if lora:
-        tensors = Merged(StoredTensors(source, config), tensors, lora)
+        tensors = Merged(StoredTensors(source, config), dict(tensors), lora).items()
     # A few small steps change less than bfloat16 can hold, so the master weights go out as they are.
     keys = read_config(source) | {"dtype": "float32", "torch_dtype": "float32"}
-    _write(source, target, _MODEL, keys, tensors)
+    _write(source, target, _MODEL, keys, as_published(tensors, config))
 
 
 def export_adapter(
     model: str, checkpoint_dir: str, step: int, target: Path, lora: LoraConfig
 ) -> None:
     source = model_folder(model)
-    tensors = trained_tensors(checkpoint_dir, step, read_model_config(source), lora)
-    # transformers puts the text model a level down if there is a vision model beside it.
+    config = read_model_config(source)
+    tensors, adapted = peft_adapter(
+        trained_tensors(checkpoint_dir, step, config, lora), config, lora
+    )
+    # As a causal model, Gemma 3 keeps its vision model, and has its text model a level down.
     sees = json.loads((source / "config.json").read_bytes())["model_type"] == "gemma3"
     inner = "model.language_model." if sees else "model."
     tensors = {f"base_model.model.{inner}{n.removeprefix('model.')}": t for n, t in tensors.items()}
@@ -66,9 +76,7 @@ def export_adapter(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name,
         "revision": commit,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "target_modules": sorted(set(lora.targets)),
+        **adapted,
         "exclude_modules": r".*vision_tower\..*" if sees else None,
         "inference_mode": True,
     }
@@ -92,12 +100,16 @@ def trained_tensors(
     checkpoint_dir: str, step: int, config: ModelConfig, lora: LoraConfig | None
 ) -> Mapping[str, np.ndarray]:
     """What training has changed, under Hugging Face's names: the model, or with LoRA its adapter."""
-    tensors: dict[str, np.ndarray] = {}
+    return dict(_read_trained(checkpoint_dir, step, config, lora))
+
+
+def _read_trained(
+    checkpoint_dir: str, step: int, config: ModelConfig, lora: LoraConfig | None
+) -> Iterable[tuple[str, np.ndarray]]:
     # One parameter at a time, or the whole model would be in memory twice while it is transposed.
     for name, shape in trained_shapes(adapted_decoder(config, lora)).items():
         parts = unstack(transpose_layers(read_params(checkpoint_dir, step, {name: shape})), config)
-        tensors |= {part: np.ascontiguousarray(tensor) for part, tensor in parts.items()}
-    return tensors
+        yield from ((part, np.ascontiguousarray(tensor)) for part, tensor in parts.items())
 
 
 def _check_room(config: ModelConfig, target: Path) -> None:

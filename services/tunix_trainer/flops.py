@@ -1,26 +1,21 @@
 """The two inputs of model FLOPs utilisation (MFU): FLOPs per token, and the chips' peak rate."""
 
 import contextlib
-import math
 
 import jax
 
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.gpus import Gpu
-from tunix_common.models.tensors import tensor_shapes
+from tunix_common.models.parameters import active_weights
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Gauge
 
 
 def flops_per_token(model: ModelConfig, frozen: bool) -> int:
-    """Counts the weight matrices, not attention's scores or anything that is computed twice."""
-    shapes = dict(tensor_shapes(model))
-    if "lm_head.weight" in shapes:
-        del shapes["model.embed_tokens.weight"]  # Untied, it is only looked up.
-    weights = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
+    """Counts the matrices that a token passes through, not attention's scores or recomputation."""
     # Each weight costs a multiply and an add in the forward pass, in the input's gradient and,
     # unless it is frozen, in its own gradient.
-    return (4 if frozen else 6) * weights
+    return (4 if frozen else 6) * active_weights(model)
 
 
 def peak_flops() -> float | None:

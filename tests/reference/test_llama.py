@@ -4,14 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.params import stack_param
 from tests.support.reference import reference_logits, reference_python
 from tests.support.runs import tunixctl, write_run_file
 from tests.support.tiny import write_model
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
 from tunix_common.models.hub import model_folder
-from tunix_common.models.tensors import StoredTensors
+from tunix_common.models.tensors import StoredTensors, stack_param
 from tunix_trainer.attention.backends import plain_attention
 
 TOKENS = np.random.default_rng(0).integers(0, 11, 96)

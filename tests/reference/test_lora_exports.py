@@ -1,9 +1,11 @@
 """PEFT makes of an exported adapter the model that the merged export is."""
 
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from tests.support.reference import reference_python, run_reference
 from tests.support.runs import read_lines, tunixctl, write_run_file
@@ -43,9 +45,36 @@ def test_a_resumed_run_exports_both(tiny_model, tmp_path):
 
 
 def test_an_adapter_fits_a_gemma_that_also_sees(tmp_path):
-    base, saved, lora = tmp_path / "base", str(tmp_path / "saved"), LoraConfig(rank=2, alpha=1)
+    base, lora = tmp_path / "base", LoraConfig(rank=2, alpha=1)
     run_reference(PEFT_SIDE, "write_gemma_with_vision", base)
     write_tokenizer(base)
+    check_a_random_adapter(base, lora, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_5", LoraConfig().targets),
+        ("qwen3_5", ["k_proj", "v_proj"]),
+        ("qwen3_moe", ["q_proj", "o_proj"]),
+        ("qwen3_moe", LoraConfig().targets),
+        ("qwen3_5_moe", LoraConfig().targets),
+        ("qwen3_5_moe", ["up_proj"]),
+    ],
+)
+def test_an_adapter_fits_fused_projections_and_experts(tmp_path, family, targets):
+    ask = "from importlib.metadata import version; print(version('peft'))"
+    version = Version(subprocess.check_output([reference_python(), "-c", ask], text=True))
+    if "moe" in family and "up_proj" in targets and version < Version("0.19"):
+        pytest.skip("PEFT has taken the experts' factors in this layout since 0.19")
+    base = tmp_path / family / "base"
+    run_reference(PEFT_SIDE.with_name("write_qwen.py"), base)
+    write_tokenizer(base)
+    check_a_random_adapter(base, LoraConfig(rank=2, alpha=1, targets=targets), tmp_path)
+
+
+def check_a_random_adapter(base, lora, tmp_path):
+    saved = str(tmp_path / "saved")
     random = np.random.default_rng(0)
     params = {
         name: random.normal(0, 0.2, shape.shape).astype(np.float32)

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from tests.reference.write_logits import LOGITS, digest
-from tests.support.families import FAMILIES, tree_logits, write_family
+from tests.support.families import FAMILIES, sequences_for, tree_logits, write_family
 from tunix_common.models.config import _FAMILIES
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_in_a_tree_row(tmp_path, name):
-    model = write_family(tmp_path, name)
+    model, sequences = write_family(tmp_path, name), sequences_for(name)
     with np.load(LOGITS) as stored:
-        assert stored.get(f"{name} digest") == digest(model), (
+        assert stored.get(f"{name} digest") == digest(model, sequences), (
             "The stored logits are not for this model. See tests/reference/write_logits.py."
         )
         np.testing.assert_allclose(
-            np.concatenate(tree_logits(model)),
+            np.concatenate(tree_logits(model, sequences)),
             stored[name],
             rtol=0,
             atol=2e-4,

@@ -16,19 +16,19 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.support.families import FAMILIES, SEQUENCES, write_family
+from tests.support.families import FAMILIES, sequences_for, write_family
 from tests.support.reference import reference_logits
 
 LOGITS = Path(__file__).with_name("logits.npz")
 
 
-def digest(model):
+def digest(model, sequences):
     """Changes with anything that the logits were computed from."""
     keys = json.loads((model / "config.json").read_text())
     hashed = hashlib.sha256(json.dumps(keys, sort_keys=True).encode())
     for name, tensor in sorted(load_file(model / "model.safetensors").items()):
         hashed.update(name.encode() + tensor.tobytes())
-    hashed.update(np.concatenate(SEQUENCES).tobytes())
+    hashed.update(np.concatenate(sequences).tobytes())
     return hashed.hexdigest()
 
 
@@ -43,10 +43,12 @@ def main():
         ).strip()
     with tempfile.TemporaryDirectory() as scratch:
         models = {name: write_family(Path(scratch, name), name) for name in FAMILIES}
-        answers = reference_logits({name: (model, SEQUENCES) for name, model in models.items()})
+        answers = reference_logits(
+            {name: (model, sequences_for(name)) for name, model in models.items()}
+        )
         for name, model in models.items():
             stored[name] = np.concatenate(answers[name])
-            stored[f"{name} digest"] = digest(model)
+            stored[f"{name} digest"] = digest(model, sequences_for(name))
     np.savez_compressed(LOGITS, **stored)
 
 

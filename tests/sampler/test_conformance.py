@@ -20,14 +20,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.engines import engine_environment, engine_keys
 from tests.support.families import FAMILIES
-from tests.support.params import stack_param
 from tests.support.publishing import network, publishing
 from tests.support.runs import write_run_file
 from tests.support.tiny import END, write_model
 from tunix_common.config import load_run_file
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
-from tunix_common.models.tensors import StoredTensors, transpose_layers
+from tunix_common.models.tensors import StoredTensors, stack_param, transpose_layers
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
 from tunix_common.rpc.arrays import pack_ints, unpack_floats, unpack_ints

@@ -12,13 +12,12 @@ import xxhash
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.network import until
-from tests.support.params import stack_param
 from tests.support.publishing import UniformEngine, network, publishing, sampling
 from tests.support.runs import make_config
 from tunix_common.errors import Mismatch
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, shapes_of
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, stack_param, transpose_layers, unstack
 from tunix_common.protos.sampler_pb2 import GenerateRequest
 from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
 from tunix_common.protos.weights_pb2 import FetchPiecesResponse, FetchRequest, SubscribeRequest

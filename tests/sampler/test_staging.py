@@ -17,9 +17,10 @@ from tests.support import engine_arrays
 from tests.support.tiny import write_model
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.adapters import Merged, adapter_shapes, merge_on_device
+from tunix_common.models.blocks import Linear
 from tunix_common.models.compiles import compile_count
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Linear, bind
+from tunix_common.models.decoder import bind
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.assembly import Assembler, device_bytes
@@ -182,7 +183,7 @@ def test_a_merge_rounds_as_the_trainer_does():
         random.normal(0, scale, shape).astype(np.float32)
         for scale, shape in [(1, (64, 96)), (0.1, (64, 8)), (0.1, (8, 96))]
     )
-    linear = jax.tree.map(lambda s: s.update(shape=(1, *s.shape)), Linear(64, 96, bias=False))
+    linear = Linear({"weight": (64, 96)})
     params = {"weight": weight.astype(bfloat16), "lora_A.weight": a, "lora_B.weight": b}
     apply = jax.jit(lambda params, x: bind(AdaptedLinear(linear, lora), params)(x))
     trainers = apply(params, np.eye(64, dtype=bfloat16))

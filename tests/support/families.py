@@ -3,11 +3,10 @@
 import jax
 import numpy as np
 
-from tests.support.params import stack_param
 from tests.support.tiny import write_model
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, bind, shapes_of
-from tunix_common.models.tensors import StoredTensors
+from tunix_common.models.tensors import StoredTensors, stack_param
 from tunix_common.prefix_tree import build_tree
 from tunix_trainer.attention.backends import plain_attention
 
@@ -15,6 +14,17 @@ _FOUR = {"num_hidden_layers": 4, "sliding_window": 5}
 _GEMMA = _FOUR | {"head_dim": 24, "query_pre_attn_scalar": 10, "pad_token_id": None}
 _GEMMA3 = _GEMMA | {"model_type": "gemma3_text"}
 _LINEAR = {"rope_type": "linear", "factor": 8.0}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_QWEN3_MOE = _EXPERTS | {"model_type": "qwen3_moe", "head_dim": 24}
+_MROPE = {"rope_theta": 500.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_QWEN3_5 = {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+    "rope_parameters": _MROPE | {"rope_type": "default", "partial_rotary_factor": 0.25},
+}
 
 FAMILIES = {
     "llama": {
@@ -38,6 +48,32 @@ FAMILIES = {
     }
     | _FOUR,
     "qwen3": {"model_type": "qwen3", "head_dim": 24, "rope_theta": 1e6},
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3_moe with dense layers": _QWEN3_MOE
+    | {
+        "num_hidden_layers": 4,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 5,
+    },
+    # Two periods, of two linear layers and one with attention.
+    "qwen3_5": _QWEN3_5
+    | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 6,
+        "full_attention_interval": 3,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe": _QWEN3_5
+    | _EXPERTS
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "shared_expert_intermediate_size": 40,
+        "rope_parameters": _MROPE
+        | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
+    },
     "gemma2": _GEMMA
     | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3": _GEMMA3
@@ -56,6 +92,20 @@ FAMILIES = {
 TRUNK, *BRANCHES = np.random.default_rng(0).integers(0, 11, (4, 32), np.int32)
 # Each branch starts far along the row, and within a window of its parent.
 SEQUENCES = [TRUNK, *map(np.append, [TRUNK[:30], TRUNK[:7], TRUNK[:0]], BRANCHES)]
+_LONG = np.random.default_rng(1).integers(0, 11, 150, np.int32)
+# For linear attention, whose chunks are 64 tokens. In a row, these start in the middle of chunks, and
+# branch off in the same chunk, in the one before, and in earlier ones.
+_FORKS = [(147, 9), (100, 20), (98, 2), (63, 30), (5, 3)]
+_ACROSS_CHUNKS = [
+    _LONG,
+    *(np.append(_LONG[:at], [(_LONG[at] + 1) % 11, *_LONG[:n]]) for at, n in _FORKS),
+]
+
+
+def sequences_for(name):
+    if not name.startswith("qwen3_5"):
+        return SEQUENCES
+    return [TRUNK, *(sequence.astype(np.int32) for sequence in _ACROSS_CHUNKS)]
 
 
 def write_family(folder, name):

@@ -39,10 +39,20 @@ def write_tokenizer(folder, *, all_bytes=False, template=TEMPLATE):
     return len(vocabulary)
 
 
+def _mean(name, model):
+    """Norms start near 1. Linear attention forgets slowly, so that a wrong state shows far on."""
+    if name.endswith("A_log"):
+        return np.linspace(-5, 0, model.linear.value_heads)
+    if "conv1d" in name:
+        return np.eye(model.linear.taps)[-1]
+    is_offset = model.attention_gate and "linear_attn" not in name
+    return "norm" in name and not is_offset
+
+
 def write_model(folder, *, seed=0, scale=0.05, all_bytes=False, template=TEMPLATE, **keys):
     """`keys` go into config.json."""
     from tunix_common.models.config import read_model_config
-    from tunix_common.models.tensors import tensor_shapes
+    from tunix_common.models.tensors import as_published, tensor_shapes
 
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -58,10 +68,14 @@ def write_model(folder, *, seed=0, scale=0.05, all_bytes=False, template=TEMPLAT
         "eos_token_id": END,
     }
     (folder / "config.json").write_text(json.dumps(config | keys))
-    random = np.random.default_rng(seed)
+    model, random = read_model_config(folder), np.random.default_rng(seed)
     tensors = {
-        name: (random.normal(0, scale, shape) + ("norm" in name)).astype(np.float32)
-        for name, shape in tensor_shapes(read_model_config(folder)).items()
+        name: (random.normal(0, scale, shape) + _mean(name, model)).astype(np.float32)
+        for name, shape in tensor_shapes(model).items()
     }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(
+        as_published(tensors.items(), model),
+        folder / "model.safetensors",
+        metadata={"format": "pt"},
+    )
     return folder

@@ -172,7 +172,7 @@ def test_the_tpus_kernel_and_chunks_on_a_mesh_give_the_plain_gradient(tmp_path, 
     )
 
     def meshed(params):
-        logprobs, _ = forward.target_logprobs(bind(decoder, params), batch, 1, placement, keep)
+        logprobs, *_ = forward.target_logprobs(bind(decoder, params), batch, 1, placement, keep)
         return (logprobs * weights).sum()
 
     def plain(params):

@@ -23,8 +23,9 @@ from tests.support.steps import (
 from tests.support.tiny import write_model
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.adapters import Merged
+from tunix_common.models.blocks import Linear
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Linear, bind
+from tunix_common.models.decoder import bind
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
@@ -176,7 +177,7 @@ async def test_sampler_and_trainer_agree_in_bfloat16(tmp_path):
 
 def test_an_update_that_bfloat16_rounds_away_is_hidden_from_both_sides():
     lora = LoraConfig(rank=1, alpha=1)
-    linear = jax.tree.map(lambda s: s.update(shape=(1, *s.shape)), Linear(2, 3, bias=False))
+    linear = Linear({"weight": (2, 3)})
     # 1 + 2**-8 is halfway between two bfloat16 numbers, and the base must be rounded first.
     weight = np.array([[1, 1 + 2**-8, 1], [-1, -1, -1]], np.float32)
     a, b = np.array([[1], [0]], np.float32), np.array([[2**-9, 2**-9, 2**-6]], np.float32)

@@ -106,7 +106,7 @@ class Update(Mapping[str, np.ndarray]):
         shape = self._shapes[name]
         gain = _ADAPTER_SHARE / self._lora.scale if ".lora_B." in name else 1
         generator = np.random.default_rng(zlib.crc32(name.encode()))
-        return generator.normal(0, gain * shape[1] ** -0.5, shape)[box].astype(self._dtype)
+        return generator.normal(0, gain * shape[-1] ** -0.5, shape)[box].astype(self._dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

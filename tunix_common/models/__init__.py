@@ -1,4 +1,4 @@
 """One decoder, for the trainer and the embedded sampler.
 
-`config`, `rotary` and `mesh` import no JAX.
+`config`, `rotary`, `parameters`, `tensors` and `mesh` import no JAX.
 """

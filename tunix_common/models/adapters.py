@@ -1,6 +1,7 @@
 """A LoRA adapter's tensors, and how they are merged into the base model.
 
 A matrix W [outputs, inputs] becomes W + scale * B @ A, with A [rank, inputs] and B [outputs, rank].
+Each expert has an A and a B of its own.
 W is rounded to the adapter's precision before the sum, which is in float32, and the result after it.
 The trainer rounds in the same way, so both compute with the same weights.
 """
@@ -12,12 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tunix_common.config.lora import LoraConfig
-
-
-def factor_names(matrix: str) -> tuple[str, str]:
-    """The names of A and B."""
-    module = matrix.removesuffix(".weight")
-    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+from tunix_common.models.parameters import factor_names, row_of
 
 
 def adapter_shapes(
@@ -26,9 +22,9 @@ def adapter_shapes(
     """The adapter's tensors, for a model that has these."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, shape in model.items():
-        if name.endswith(tuple(f".{target}.weight" for target in lora.targets)):
-            a, b = factor_names(name)
-            shapes[a], shapes[b] = (lora.rank, shape[1]), (shape[0], lora.rank)
+        if (row := row_of(name)) and row.target in lora.targets:
+            (a, b), (*experts, outputs, inputs) = factor_names(name), shape
+            shapes[a], shapes[b] = (*experts, lora.rank, inputs), (*experts, outputs, lora.rank)
     return shapes
 
 

@@ -4,10 +4,10 @@ Every family is a configuration of one decoder. A key that is left out means wha
 transformers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
@@ -29,12 +29,61 @@ class Window:
 
 
 @dataclass(frozen=True)
+class LinearAttention:
+    """Gated DeltaNet: its sizes, and the layers that have it in place of attention."""
+
+    layers: frozenset[int]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    """The convolution reads this many tokens, the token itself included."""
+
+    @property
+    def group(self) -> int:
+        """How many value heads share a key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """What is convolved for each key head: its query, its key, and its group's values."""
+        return 2 * self.key_size + self.group * self.value_size
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts: its sizes, and the layers that have it in place of a dense MLP."""
+
+    layers: frozenset[int]
+    count: int
+    per_token: int
+    width: int
+    """The units of each expert."""
+    normalized: bool
+    """Whether the weights of a token's experts are scaled to add up to 1."""
+    shared_width: int = 0
+    """The units of an expert that every token passes through, if there is one."""
+    fused_in_files: bool = False
+    """Whether the family is published with two tensors for a layer, not three for each expert."""
+
+
+class LayerKind(NamedTuple):
+    """Layers of one kind have the same parameters, and are one compiled program."""
+
+    linear: bool
+    """Its mixer is linear attention."""
+    routed: bool
+    """Its feed-forward block is a mixture of experts."""
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """A model's architecture, in terms that cover every supported family.
 
     `read_model_config` builds it from `config.json`. The decoder reads only this, and never asks
     which family a model is from. `width` is Hugging Face's `hidden_size`, and `mlp_width` its
-    `intermediate_size`.
+    `intermediate_size`, or 0 if every layer has experts.
     """
 
     vocabulary: int
@@ -62,6 +111,35 @@ class ModelConfig:
     """Whether attention and the MLP have a norm after them too."""
     attention_cap: float | None = None
     logit_cap: float | None = None
+    attention_gate: bool = False
+    """Whether `q_proj` also gives each head a sigmoid gate for its output."""
+    linear: LinearAttention | None = None
+    experts: Experts | None = None
+
+    def kind(self, layer: int) -> LayerKind:
+        return LayerKind(
+            linear=self.linear is not None and layer in self.linear.layers,
+            routed=self.experts is not None and layer in self.experts.layers,
+        )
+
+    @property
+    def stacks(self) -> dict[LayerKind, tuple[int, ...]]:
+        """The layers of each kind."""
+        kinds = [self.kind(layer) for layer in range(self.layers)]
+        return {
+            kind: tuple(layer for layer, own in enumerate(kinds) if own == kind)
+            for kind in dict.fromkeys(kinds)
+        }
+
+    @property
+    def routed_layers(self) -> list[int]:
+        """The layers with experts, in the order in which routes list them."""
+        return sorted(self.experts.layers) if self.experts else []
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layers that leave keys and values in a sampler's cache."""
+        return [layer for layer in range(self.layers) if not self.kind(layer).linear]
 
     def is_windowed(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers
@@ -103,6 +181,53 @@ def _qwen(keys: Keys) -> ModelConfig:
     if not keys.get("use_sliding_window"):
         return model
     return _windowed(model, keys, lambda layer: layer >= keys["max_window_layers"], model.rotary)
+
+
+def _qwen3_moe(keys: Keys) -> ModelConfig:
+    keys = _QWEN3_MOE | keys
+    _require(keys, hidden_act="silu")
+    model = replace(_common(keys), qk_norm=True)
+    if keys.get("use_sliding_window"):
+        model = _windowed(model, keys | {"layer_types": None}, lambda layer: True, model.rotary)
+    step, dense = _size(keys, "decoder_sparse_step", 1), keys.get("mlp_only_layers") or []
+    routed = [n for n in range(model.layers) if (n + 1) % step == 0 and n not in dense]
+    # transformers saves the count under this other name.
+    keys["num_experts"] = keys.get("num_local_experts", keys["num_experts"])
+    return _with_experts(model, _experts(keys, routed, bool(keys.get("norm_topk_prob"))))
+
+
+def _qwen3_5(keys: Keys) -> ModelConfig:
+    keys = _QWEN3_5 | keys
+    # transformers reads only the first of these keys, while other engines apply them all.
+    _require(keys, hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
+    if keys.get("output_gate_type") != "silu":
+        _require(keys, output_gate_type="swish")
+    # Its rotary embedding has an axis each for time, height and width. For text they are all equal.
+    model = _common(keys, partial_rotary=True)
+    period = _size(keys, "full_attention_interval", 4)
+    linear = LinearAttention(
+        layers=_layers_of(model, keys, "linear_attention", lambda n: (n + 1) % period != 0),
+        key_heads=_size(keys, "linear_num_key_heads", 16),
+        value_heads=_size(keys, "linear_num_value_heads", 32),
+        key_size=_size(keys, "linear_key_head_dim", 128),
+        value_size=_size(keys, "linear_value_head_dim", 128),
+        taps=_size(keys, "linear_conv_kernel_dim", 4),
+    )
+    if linear.value_heads % linear.key_heads:
+        raise ValueError(
+            f"linear_num_key_heads ({linear.key_heads}) does not divide "
+            f"linear_num_value_heads ({linear.value_heads})"
+        )
+    model = replace(model, qk_norm=True, norm_offset=1, attention_gate=True)
+    return replace(model, linear=linear) if linear.layers else model
+
+
+def _qwen3_5_moe(keys: Keys) -> ModelConfig:
+    keys = _QWEN3_5_MOE | keys
+    _require(keys, norm_topk_prob=True, decoder_sparse_step=1)
+    model, shared = _qwen3_5(keys), _size(keys, "shared_expert_intermediate_size")
+    experts = _experts(keys, range(model.layers), normalized=True)
+    return _with_experts(model, replace(experts, shared_width=shared, fused_in_files=True))
 
 
 def _gemma2(keys: Keys) -> ModelConfig:
@@ -147,16 +272,40 @@ _GEMMA: Keys = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
+_QWEN3_MOE: Keys = {
+    "num_key_value_heads": 4,
+    "intermediate_size": 6144,
+    "sliding_window": 4096,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+}
+_QWEN3_5: Keys = {
+    "vocab_size": 248_320,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "intermediate_size": 12_288,
+    "partial_rotary_factor": 0.25,
+}
+_QWEN3_5_MOE: Keys = {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 _FAMILIES = {
     "llama": _llama,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_5_text": _qwen3_5,
+    "qwen3_5_moe_text": _qwen3_5_moe,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
 }
 
 
-def _common(keys: Keys) -> ModelConfig:
+def _common(keys: Keys, partial_rotary: bool = False) -> ModelConfig:
     _require(keys, quantization_config=None, attention_dropout=0)
     heads = _size(keys, "num_attention_heads")
     kv_heads = _size(keys, "num_key_value_heads", heads)
@@ -175,7 +324,7 @@ def _common(keys: Keys) -> ModelConfig:
         head_size=head_size,
         norm_epsilon=keys.get("rms_norm_eps", 1e-6),
         tied_head=keys.get("tie_word_embeddings", False),
-        rotary=read_rotary(keys, head_size),
+        rotary=read_rotary(keys, head_size, partial_rotary),
         query_scale=head_size**-0.5,
         qkv_bias=keys.get("attention_bias", False),
         output_bias=keys.get("attention_bias", False),
@@ -185,17 +334,37 @@ def _common(keys: Keys) -> ModelConfig:
 def _windowed(
     model: ModelConfig, keys: Keys, by_default: Callable[[int], bool], rotary: Rotary
 ) -> ModelConfig:
-    """Gives a window to the layers that `layer_types` names, or else to the family's usual ones."""
-    layers = frozenset(filter(by_default, range(model.layers)))
-    if kinds := keys.get("layer_types"):
-        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-            raise ValueError(f"layer_types `{min(unknown)}` is not supported")
-        if len(kinds) != model.layers:
-            raise ValueError(f"layer_types lists {len(kinds)} layers, not {model.layers}")
-        layers = frozenset(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
+    layers = _layers_of(model, keys, "sliding_attention", by_default)
     if not layers or keys["sliding_window"] is None:
         return model
     return replace(model, window=Window(_size(keys, "sliding_window"), layers, rotary))
+
+
+def _layers_of(
+    model: ModelConfig, keys: Keys, kind: str, by_default: Callable[[int], bool]
+) -> frozenset[int]:
+    """The layers that `layer_types` gives this kind, or else the family's usual ones."""
+    if not (kinds := keys.get("layer_types")):
+        return frozenset(filter(by_default, range(model.layers)))
+    if unknown := set(kinds) - {"full_attention", kind}:
+        raise ValueError(f"layer_types `{min(unknown)}` is not supported")
+    if len(kinds) != model.layers:
+        raise ValueError(f"layer_types lists {len(kinds)} layers, not {model.layers}")
+    return frozenset(layer for layer, own in enumerate(kinds) if own == kind)
+
+
+def _experts(keys: Keys, layers: Iterable[int], normalized: bool) -> Experts:
+    count, per_token = _size(keys, "num_experts"), _size(keys, "num_experts_per_tok", 8)
+    if per_token > count:
+        raise ValueError(f"num_experts_per_tok ({per_token}) is more than num_experts ({count})")
+    width = _size(keys, "moe_intermediate_size")
+    return Experts(frozenset(layers), count, per_token, width, normalized)
+
+
+def _with_experts(model: ModelConfig, experts: Experts) -> ModelConfig:
+    if len(experts.layers) == model.layers:
+        return replace(model, experts=experts, mlp_width=0)
+    return replace(model, experts=experts) if experts.layers else model
 
 
 def _size(keys: Keys, key: str, default: int | None = None) -> int:

@@ -1,11 +1,12 @@
 """The decoder, in Flax NNX. Its modules carry the names of Hugging Face's tensors.
 
-A module is built with shapes in place of arrays, and `bind` fills it from a flat dict of parameters.
-The caller supplies attention (`Attend`): over tree rows in the trainer, over a cache in the sampler.
-Each module computes in the precision of its input, whatever that of its parameters.
+It is built from the table in `parameters.py`, with shapes in place of arrays, and `bind` fills it
+from a flat dict of parameters. A layer is a mixer (`mixers.py`) and a feed-forward block
+(`feed_forward.py`). The caller supplies what differs between trainer and sampler (`Operators`).
 """
 
-import enum
+import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,33 +15,43 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from tunix_common.models.config import ModelConfig
-from tunix_common.models.rotary import Rotary
+from tunix_common.models.blocks import Activation, RMSNorm, Weight, kept, product, soft_cap, within
+from tunix_common.models.config import LayerKind, ModelConfig
+from tunix_common.models.delta_rule import Recur
+from tunix_common.models.experts import MixExperts, mix_experts
+from tunix_common.models.feed_forward import MLP, ROUTES, Mixture
+from tunix_common.models.mixers import Attend, Attention, GatedDeltaNet
+from tunix_common.models.parameters import end_shapes, layer_shapes, stack_name
+from tunix_common.models.tree_recurrence import tree_recurrence
+
+__all__ = [
+    "Activation",
+    "Attend",
+    "Decoder",
+    "Layer",
+    "Operators",
+    "Params",
+    "TokenSplit",
+    "bind",
+    "kept",
+    "product",
+    "shapes_of",
+    "soft_cap",
+]
 
 Params = dict[str, Array]
-Attend = Callable[[Array, Array, Array, Array | None], Array]
-"""Takes scaled queries [..., tokens, kv_heads, group, head_size], keys and values
-[..., tokens, kv_heads, head_size], and the window in positions, which is None if no layer has one.
-Returns an array shaped like the queries."""
-
 M = TypeVar("M", bound=nnx.Module)
-_NO_WINDOW = 2**30
 
 
-class Activation(enum.StrEnum):
-    """What the backward pass can be saved from computing again. The rest is cheap to compute."""
+class Operators(NamedTuple):
+    """The parts of a layer that depend on where the earlier tokens are, or on the mesh."""
 
-    ATTENTION = enum.auto()
-    """The weighted values, and each query's log-sum-exp."""
-    BLOCK_OUTPUT = enum.auto()
-    """The outputs of `o_proj` and `down_proj`."""
-    QKV = enum.auto()
-    GATE = enum.auto()
-    UP = enum.auto()
-    LOGITS = enum.auto()
+    attend: Attend
+    recur: Recur | None = None
+    """For linear attention. By default it runs along the trees that the positions describe."""
+    mix_experts: MixExperts = mix_experts
 
 
 class TokenSplit(NamedTuple):
@@ -61,151 +72,72 @@ class TokenSplit(NamedTuple):
 _UNSPLIT = TokenSplit()
 
 
-def soft_cap(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)
-
-
-def kept(x: Array, activation: Activation) -> Array:
-    """Names an array, so that it is saved for the backward pass if that activation is to be kept."""
-    return checkpoint_name(x, activation.value)
-
-
-def product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    """An einsum of activations, [..., tokens, features], with a matrix."""
-    # Drop a batch axis of size 1. With it, XLA's CPU backend transposes the output's gradient.
-    if x.shape[:-2] == (1,):
-        return product(subscripts, x[0], matrix, dtype)[None]
-    return jnp.einsum(subscripts, x, matrix, preferred_element_type=dtype)
-
-
-def _param(*shape: int) -> Any:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
-
-
-class Linear(nnx.Module):
-    """A projection. Its weight is [inputs, outputs], the transpose of Hugging Face's."""
-
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
-        self.weight = _param(inputs, outputs)
-        self.bias = _param(outputs) if bias else None
-
-    def __call__(self, x: Array) -> Array:
-        y = product("...i,io->...o", x, self.weight[...].astype(x.dtype), x.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
-
-
-class Embedding(nnx.Module):
-    """Holds a [vocabulary, width] matrix, for the input embedding or an untied output head."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.weight = _param(config.vocabulary, config.width)
-
-
-class RMSNorm(nnx.Module):
-    """RMS normalization, computed in float32. Gemma's adds 1 to the weight (`norm_offset`)."""
-
-    def __init__(self, size: int, config: ModelConfig) -> None:
-        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
-        self.weight = _param(size)
-
-    def __call__(self, x: Array) -> Array:
-        # Round the weight to the compute precision first, since a sampler only gets it rounded.
-        weight = self.weight[...].astype(x.dtype).astype(jnp.float32) + self.offset
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
-        return (wide * scale * weight).astype(x.dtype)
-
-
-class Attention(nnx.Module):
-    """Grouped-query attention's projections and rotary embedding, around the caller's `attend`."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        inner, shared = config.heads * config.head_size, config.kv_heads * config.head_size
-        self.q_proj = Linear(config.width, inner, config.qkv_bias)
-        self.k_proj = Linear(config.width, shared, config.qkv_bias)
-        self.v_proj = Linear(config.width, shared, config.qkv_bias)
-        self.o_proj = Linear(inner, config.width, config.output_bias)
-        self.q_norm = RMSNorm(config.head_size, config) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_size, config) if config.qk_norm else None
-
-    def __call__(self, x: Array, positions: Array, windowed: Array, attend: Attend) -> Array:
-        config, tokens = self.config, x.shape[:-1]
-        q, k, v = (
-            kept(project(x), Activation.QKV).reshape(*tokens, -1, config.head_size)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        turns, window = _turns(config.rotary, positions), None
-        if config.window:
-            turns = jnp.where(windowed, _turns(config.window.rotary, positions), turns)
-            window = jnp.where(windowed, config.window.size, _NO_WINDOW)
-        q, k = _rotate(q, turns * config.query_scale), _rotate(k, turns)
-        mixed = attend(q.reshape(*tokens, config.kv_heads, -1, config.head_size), k, v, window)
-        return self.o_proj(mixed.reshape(*tokens, -1))
-
-
-def _turns(rotary: Rotary, positions: Array) -> Array:
-    """The cosines and the sines, [2, ..., tokens, 1, head_size / 2], always in float32."""
-    angles = positions[..., None, None] * jnp.array(rotary.frequencies, jnp.float32)
-    return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * float(rotary.magnitude)
-
-
-def _rotate(x: Array, turns: Array) -> Array:
-    (cos, sin), (a, b) = turns, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-
-class MLP(nnx.Module):
-    """The gated feed-forward block: SwiGLU, or GeGLU for Gemma."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.gelu = config.gelu
-        self.gate_proj = Linear(config.width, config.mlp_width, config.mlp_bias)
-        self.up_proj = Linear(config.width, config.mlp_width, config.mlp_bias)
-        self.down_proj = Linear(config.mlp_width, config.width, config.mlp_bias)
-
-    def __call__(self, x: Array) -> Array:
-        activation = jax.nn.gelu if self.gelu else jax.nn.silu
-        gate, up = kept(self.gate_proj(x), Activation.GATE), kept(self.up_proj(x), Activation.UP)
-        return self.down_proj(activation(gate) * up)
-
-
 class Layer(nnx.Module):
-    """One pre-norm transformer block. Gemma's also normalizes the output of each half."""
+    """One pre-norm block. Gemma's also normalizes the output of each half."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.output_norms = config.output_norms
-        self.input_layernorm = RMSNorm(config.width, config)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(config.width, config)
-        self.mlp = MLP(config)
+    def __init__(self, config: ModelConfig, kind: LayerKind) -> None:
+        self.config, self.kind = config, kind
+        shapes = layer_shapes(config, kind)
+
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(within(shapes, name), config.norm_epsilon, config.norm_offset)
+
+        self.input_layernorm = norm("input_layernorm")
+        self.post_attention_layernorm = norm("post_attention_layernorm")
         if config.output_norms:
-            self.pre_feedforward_layernorm = RMSNorm(config.width, config)
-            self.post_feedforward_layernorm = RMSNorm(config.width, config)
+            self.pre_feedforward_layernorm = norm("pre_feedforward_layernorm")
+            self.post_feedforward_layernorm = norm("post_feedforward_layernorm")
+        if kind.linear and config.linear:
+            own = within(shapes, "linear_attn")
+            self.linear_attn = GatedDeltaNet(config.linear, config.norm_epsilon, own)
+        else:
+            self.self_attn = Attention(config, within(shapes, "self_attn"))
+        self.mlp: MLP | Mixture
+        if kind.routed and config.experts:
+            self.mlp = Mixture(config.experts, within(shapes, "mlp"))
+        else:
+            self.mlp = MLP(within(shapes, "mlp"), config.gelu)
 
     def __call__(
         self,
         x: Array,
         positions: Array,
         windowed: Array,
-        attend: Attend,
+        operators: Operators,
+        routes: Array | None = None,
         split: TokenSplit = _UNSPLIT,
-    ) -> Array:
-        """`windowed` is data, so that layers with and without a window are one compiled program."""
+    ) -> tuple[Array, Array | None]:
+        """Returns the output, and the router's choice if there is one (see `Mixture`).
 
-        def block(module: Callable[..., Array], normed: Array, *arguments: Any) -> Array:
-            output = split.scatter(module(split.gather(normed), *arguments))
-            return kept(output, Activation.BLOCK_OUTPUT)
+        `windowed` is data, so that layers with and without a window are one compiled program.
+        """
 
-        mixed = block(self.self_attn, self.input_layernorm(x), positions, windowed, attend)
-        if self.output_norms:
+        def output(y: Array) -> Array:
+            return kept(split.scatter(y), Activation.BLOCK_OUTPUT)
+
+        normed = split.gather(self.input_layernorm(x))
+        mixed = output(self._mix(normed, positions, windowed, operators))
+        if self.config.output_norms:
             x = x + self.post_attention_layernorm(mixed)
-            fed = block(self.mlp, self.pre_feedforward_layernorm(x))
-            return x + self.post_feedforward_layernorm(fed)
+            normed = split.gather(self.pre_feedforward_layernorm(x))
+            fed, chosen = self._feed(normed, routes, operators)
+            return x + self.post_feedforward_layernorm(output(fed)), chosen
         x = x + mixed
-        return x + block(self.mlp, self.post_attention_layernorm(x))
+        fed, chosen = self._feed(split.gather(self.post_attention_layernorm(x)), routes, operators)
+        return x + output(fed), chosen
+
+    def _mix(self, x: Array, positions: Array, windowed: Array, operators: Operators) -> Array:
+        if not self.kind.linear:
+            return self.self_attn(x, positions, windowed, operators.attend)
+        along_trees = functools.partial(tree_recurrence, positions, sizes=self.linear_attn.sizes)
+        return self.linear_attn(x, operators.recur or along_trees)
+
+    def _feed(
+        self, x: Array, routes: Array | None, operators: Operators
+    ) -> tuple[Array, Array | None]:
+        if isinstance(self.mlp, Mixture):
+            return self.mlp(x, routes, operators.mix_experts)
+        return self.mlp(x), None
 
 
 class Decoder(nnx.Module):
@@ -217,42 +149,74 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.embed_tokens = Embedding(config)
-        # One Layer whose parameters have a leading axis, so that a scan compiles it once.
-        self.layers = jax.tree.map(
-            lambda one: jax.ShapeDtypeStruct((config.layers, *one.shape), one.dtype), Layer(config)
-        )
-        self.norm = RMSNorm(config.width, config)
-        self.lm_head = None if config.tied_head else Embedding(config)
+        shapes = end_shapes(config)
+        self.embed_tokens = Weight(within(shapes, "embed_tokens"))
+        self.norm = RMSNorm(within(shapes, "norm"), config.norm_epsilon, config.norm_offset)
+        self.lm_head = None if config.tied_head else Weight(within(shapes, "lm_head"))
+        # For each kind, one Layer whose parameters have a leading axis, so a scan compiles it once.
+        for kind, layers in config.stacks.items():
+            setattr(self, stack_name(kind), _stacked(Layer(config, kind), len(layers)))
 
     def embed(self, tokens: Array, dtype: DTypeLike) -> Array:
         return self.embed_tokens.weight[...][tokens].astype(dtype) * self.config.embedding_scale
 
-    def __call__(
+    def __call__(self, tokens: Array, positions: Array, attend: Attend, **options: Any) -> Array:
+        """`forward`, for a caller that supplies only attention and needs no routes."""
+        return self.forward(tokens, positions, Operators(attend), **options)[0]
+
+    def forward(
         self,
         tokens: Array,
         positions: Array,
-        attend: Attend,
+        operators: Operators,
         *,
+        routes: Array | None = None,
         dtype: DTypeLike = jnp.float32,
         split: TokenSplit = _UNSPLIT,
         keep: Collection[Activation] = tuple(Activation),
-    ) -> Array:
-        """Returns the last layer's output, [..., tokens, width].
+    ) -> tuple[Array, Array | None]:
+        """Returns the last layer's output, [..., tokens, width], and the routers' own choices.
+
+        Those are [..., tokens, layers with experts, experts per token], or None without experts.
+        `routes` of that shape are used in their place, except where they are negative.
 
         The backward pass is left each layer's input and the activations in `keep`. It computes the
         others again.
         """
 
-        def apply(x: Array, own: tuple[Layer, Array]) -> tuple[Array, None]:
-            layer, windowed = own
-            return split.between(layer(split.between(x), positions, windowed, attend, split)), None
+        def apply(x: Array, own: tuple[Layer, Array, Array | None]) -> tuple[Array, Array | None]:
+            layer, windowed, given = own
+            x, chosen = layer(split.between(x), positions, windowed, operators, given, split)
+            return split.between(x), chosen
 
-        windowed = np.array([self.config.is_windowed(i) for i in range(self.config.layers)])
-        policy = jax.checkpoint_policies.save_only_these_names(*keep)
+        policy = jax.checkpoint_policies.save_only_these_names(*keep, ROUTES)
         body = jax.checkpoint(apply, prevent_cse=False, policy=policy)
-        layers: Any = (self.layers, windowed)
-        return jax.lax.scan(body, split.between(self.embed(tokens, dtype)), layers)[0]
+
+        def period(x: Array, runs: list[Any]) -> tuple[Array, list[Array]]:
+            choices = []
+            for run in runs:
+                x, chosen = jax.lax.scan(body, x, run)
+                choices += [] if chosen is None else [chosen]
+            return x, choices
+
+        x, runs = split.between(self.embed(tokens, dtype)), _runs(self.config)
+        inputs = [self._inputs_of(run, routes) for run in runs]
+        x, choices = period(x, inputs) if runs[0].ndim == 1 else jax.lax.scan(period, x, inputs)
+        if not choices:
+            return x, None
+        chosen = jnp.concatenate(choices, axis=runs[0].ndim - 1)
+        return x, jnp.moveaxis(chosen.reshape(-1, *chosen.shape[runs[0].ndim :]), 0, -2)
+
+    def _inputs_of(self, run: np.ndarray, routes: Array | None) -> tuple[Layer, Any, Array | None]:
+        """The parameters, windows and routes of these layers, with `run`'s axes in front."""
+        config = self.config
+        kind = config.kind(run.flat[0])
+        places = np.searchsorted(config.stacks[kind], run)
+        layers = jax.tree.map(lambda stack: _take(stack, places), getattr(self, stack_name(kind)))
+        given = None
+        if routes is not None and kind.routed:
+            given = _take(jnp.moveaxis(routes, -2, 0), np.searchsorted(config.routed_layers, run))
+        return layers, np.vectorize(config.is_windowed)(run), given
 
     @property
     def head(self) -> Array:
@@ -266,6 +230,31 @@ class Decoder(nnx.Module):
 
     def project(self, x: Array, head: Array) -> Array:
         return product("...d,vd->...v", x, head, jnp.float32)
+
+
+def _runs(config: ModelConfig) -> list[np.ndarray]:
+    """The layers' numbers, in runs of one kind. If the kinds repeat, a run is [periods, layers].
+
+    Qwen3.5 repeats three linear layers and one with attention, so it has two runs at any depth.
+    """
+    kinds = [config.kind(layer) for layer in range(config.layers)]
+    period = next(n for n in range(1, len(kinds) + 1) if kinds == kinds[:n] * (len(kinds) // n))
+    numbers: np.ndarray = np.arange(len(kinds))
+    if 1 < period < len(kinds):
+        numbers = numbers.reshape(-1, period)
+    lengths = [len(list(run)) for _, run in itertools.groupby(kinds[: numbers.shape[-1]])]
+    return np.split(numbers, np.cumsum(lengths)[:-1], axis=-1)
+
+
+def _take(stack: Array, places: np.ndarray) -> Array:
+    """`stack[places]` for rising places. If they are the whole stack, nothing is copied."""
+    if places.size == len(stack):
+        return stack.reshape(*places.shape, *stack.shape[1:])
+    return stack[places]
+
+
+def _stacked(layer: Layer, count: int) -> Layer:
+    return jax.tree.map(lambda one: one.update(shape=(count, *one.shape)), layer)
 
 
 def shapes_of(module: nnx.Module) -> dict[str, Any]:

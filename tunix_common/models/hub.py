@@ -24,6 +24,12 @@ _CONNECTION_ERRORS = {
     "TimeoutError",
     "TransportError",
 }
+# The families that nest their text model beside a vision model, and transformers' class for it alone.
+_TEXT_MODELS = {
+    "gemma3": "Gemma3ForCausalLM",
+    "qwen3_5": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
+}
 
 
 def model_folder(model: str, *, weights: bool = False) -> Path:
@@ -156,13 +162,20 @@ def read_end_tokens(folder: Path) -> list[int]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Returns the model's `config.json`. For a multimodal Gemma 3, only its text model's keys."""
+    """Returns the model's `config.json`. Beside a vision model, only the text model's keys."""
     keys = _read_json(folder / "config.json")
-    if keys.get("model_type") != "gemma3":
+    family = str(keys.get("model_type"))
+    if family not in _TEXT_MODELS:
         return keys
     shared = {k: v for k, v in keys.items() if k.endswith(("_token_id", "quantization_config"))}
-    text_only = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return {"vocab_size": 262_208} | (keys.get("text_config") or {}) | shared | text_only
+    text_only = {"model_type": f"{family}_text", "architectures": [_TEXT_MODELS[family]]}
+    text = keys.get("text_config") or {}
+    if family == "gemma3":
+        text = {"vocab_size": 262_208} | text
+    elif "tie_word_embeddings" in keys:
+        # The head belongs to the outer model.
+        shared["tie_word_embeddings"] = keys["tie_word_embeddings"]
+    return text | shared | text_only
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -58,12 +58,22 @@ def sampler_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
 
 def largest_tensor_axis(model: ModelConfig) -> int:
     """The largest `tensor` axis that the model allows. The valid sizes are its divisors."""
-    return math.gcd(model.kv_heads, model.mlp_width)
+    return math.gcd(*_split_by_tensor(model).values())
+
+
+def _split_by_tensor(model: ModelConfig) -> dict[str, int]:
+    """The sizes that the `tensor` axis must divide, by their keys in `config.json`."""
+    sizes = {"num_key_value_heads": model.kv_heads, "intermediate_size": model.mlp_width}
+    if model.linear:
+        sizes["linear_num_key_heads"] = model.linear.key_heads
+    if model.experts:
+        sizes["moe_intermediate_size"] = model.experts.width
+        sizes["shared_expert_intermediate_size"] = model.experts.shared_width
+    return sizes
 
 
 def _check_tensor(key: str, tensor: int, model: ModelConfig) -> None:
-    sizes = {"num_key_value_heads": model.kv_heads, "intermediate_size": model.mlp_width}
-    for name, size in sizes.items():
+    for name, size in _split_by_tensor(model).items():
         if size % tensor:
             raise InputError(
                 f"{key}: {tensor} does not divide the model's {name} ({size}). "

@@ -22,18 +22,23 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.gpus import Gpu
 from tunix_common.models.mesh import MeshShape, sampler_mesh, trainer_mesh
+from tunix_common.models.parameters import row_of
 from tunix_common.models.slices import CHIPS, Chip
 
 T = TypeVar("T")
 DATA, FSDP, TENSOR = MeshShape._fields
 ROWS = (DATA, FSDP)
 
-_MATRIX_AXES: dict[str, tuple[str | None, str | None]] = {
-    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"], (FSDP, TENSOR)),
-    **dict.fromkeys(["o_proj", "down_proj", "embed_tokens", "lm_head"], (TENSOR, FSDP)),
+# The mesh axis that splits each logical axis of `parameters.py`. The others are not split.
+_MESH_AXES = {
+    "width": FSDP,
+    # An adapter's factors are small beside their matrix, so only `fsdp` splits them.
+    "adapted": FSDP,
+    "vocabulary": TENSOR,
+    **dict.fromkeys(["queries", "queries_and_gates", "keys"], TENSOR),
+    **dict.fromkeys(["linear_keys", "linear_values", "linear_heads"], TENSOR),
+    **dict.fromkeys(["mlp", "expert_mlp", "shared_mlp"], TENSOR),
 }
-# An adapter's factors are small beside their matrix, so only `fsdp` splits them.
-_MATRIX_AXES |= {"lora_A": (FSDP, None), "lora_B": (None, FSDP)}
 # By the `device_kind` that JAX reports.
 _CHIP_NAMES = {
     **dict.fromkeys(["TPU v5e", "TPU v5 lite"], "v5e"),
@@ -137,8 +142,6 @@ class Placement:
 
     def transposed(self, shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
         """A placed shape with its last two axes swapped, so that each shard stays on its device."""
-        if shape.ndim < 2:
-            return shape
         (*outer, inputs, outputs), (*axes, first, last) = shape.shape, shape.sharding.spec
         return shape.update(
             shape=(*outer, outputs, inputs), sharding=self.sharding(*axes, last, first)
@@ -159,9 +162,11 @@ class Placement:
 
     def _axes(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
         axes: list[str | None] = [None] * len(shape)
-        for place, axis in enumerate(
-            _MATRIX_AXES.get(name.removesuffix(".weight").rpartition(".")[2], ()), start=-2
-        ):
+        row = row_of(name)
+        if row is None or not 1 < len(row.axes) <= len(shape):
+            return axes
+        for place, logical in enumerate(row.axes, start=-len(row.axes)):
+            axis = _MESH_AXES.get(logical)
             # An axis that does not divide the dimension is left unsharded. That can happen only to
             # a vocabulary or an adapter, since `mesh.py` refuses the other cases.
             axes[place] = axis if axis and shape[place] % self.mesh.shape[axis] == 0 else None

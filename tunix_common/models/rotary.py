@@ -12,7 +12,7 @@ class Rotary:
     """A rotary embedding, with any context scaling already applied to its frequencies."""
 
     frequencies: tuple[float, ...]
-    """Radians per position, for each pair of a head's dimensions."""
+    """Radians per position, for each pair of a head's dimensions that is turned."""
     magnitude: float = 1.0
     """Multiplies the cosines and sines. This is YaRN's attention factor."""
 
@@ -23,11 +23,18 @@ def rope_type(config: dict[str, Any]) -> str:
     return str(keys.get("rope_type", keys.get("type", "default")))
 
 
-def read_rotary(config: dict[str, Any], head_size: int) -> Rotary:
-    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+def read_rotary(config: dict[str, Any], head_size: int, partial: bool = False) -> Rotary:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+
+    `partial` says that the family may turn only the first part of each head.
+    """
     keys = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
-    if keys.get("partial_rotary_factor", 1) not in (1, None):
-        raise ValueError("partial_rotary_factor is not supported")
+    if (share := keys.get("partial_rotary_factor", 1)) not in (1, None):
+        if not partial:
+            raise ValueError("partial_rotary_factor is not supported in this family")
+        if not 0 < share < 1 or int(head_size * share) % 2 or head_size * share < 2:
+            raise ValueError(f"partial_rotary_factor `{share}` is not some pairs of head_dim")
+        head_size = int(head_size * share)
     theta = keys.get("rope_theta", 10_000)
     plain = theta ** -(np.arange(0, head_size, 2) / head_size)
     kind = rope_type(config)

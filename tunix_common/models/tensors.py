@@ -1,14 +1,14 @@
-"""Translates between the decoder's parameters and Hugging Face's tensors, and reads those from disk.
+"""Translates between the decoder's parameters, their tensors, and a model's safetensors files.
 
-The decoder stacks its layers and keeps their matrices as [inputs, outputs]. Hugging Face keeps one
-tensor for each layer, as [outputs, inputs].
+`parameters.py` says what the first two are. Most tensors are in the files as they are. Some are
+fused there with others, and a layer's experts may be there one by one.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -16,49 +16,130 @@ from safetensors import SafetensorError, safe_open
 
 from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig
-from tunix_common.models.decoder import Decoder, shapes_of
 from tunix_common.models.hub import weight_files
+from tunix_common.models.parameters import (
+    EMBEDDING,
+    HEAD,
+    Shape,
+    is_transposed,
+    parameter_named,
+    parameters,
+)
 
-LAYERS = "layers."
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-# Gemma 3 from 4B up comes with a vision model, and with its text model under a prefix.
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# Beside a vision model, the text model is under a prefix. `mtp` predicts further tokens, for
+# speculative decoding.
+_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Tensors that files join along their outputs, by the name that they have there.
+FUSED_PROJECTIONS = {
+    "linear_attn.in_proj_qkv.weight": [f"linear_attn.in_proj_{part}.weight" for part in "qkv"]
+}
+FUSED_EXPERTS = {
+    "mlp.experts.gate_up_proj": ["mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight"],
+    "mlp.experts.down_proj": ["mlp.experts.down_proj.weight"],
+}
 
 
 def tensor_names(param: str, config: ModelConfig) -> list[str]:
-    """The tensors that make up a parameter: one for each layer, or just one."""
-    if param.startswith(LAYERS):
-        return [f"model.layers.{i}.{param.removeprefix(LAYERS)}" for i in range(config.layers)]
-    return [param if param == _HEAD else f"model.{param}"]
+    """The tensors of a parameter of the decoder or of an adapter. Any other has none."""
+    parameter = parameter_named(param, config)
+    return parameter.tensors if parameter else []
 
 
-def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    return {
-        name: shape.shape[:0:-1] if param.startswith(LAYERS) else shape.shape
-        for param, shape in shapes_of(Decoder(config)).items()
-        for name in tensor_names(param, config)
-    }
+def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
+    return {name: p.tensor_shape for p in parameters(config).values() for name in p.tensors}
+
+
+def tensor_places(param: str, config: ModelConfig) -> dict[str, int | None]:
+    """Each of a parameter's tensors, with its place in the stack, or None if there is no stack."""
+    parameter = parameter_named(param, config)
+    if parameter is None:
+        return {}
+    return {name: n if parameter.layers else None for n, name in enumerate(parameter.tensors)}
 
 
 def transpose_layers(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts the stacked matrices into Hugging Face's orientation. Takes JAX or NumPy arrays."""
+    """Swaps between the orientations of parameters and tensors. Takes JAX or NumPy arrays."""
     return {
-        name: array.swapaxes(1, 2) if array.ndim == 3 else array for name, array in params.items()
+        name: array.swapaxes(-1, -2) if is_transposed(name) else array
+        for name, array in params.items()
     }
 
 
 def unstack(transposed: Mapping[str, np.ndarray], config: ModelConfig) -> dict[str, np.ndarray]:
     """Names each tensor in the result of `transpose_layers`, without copying it."""
     return {
-        name: array[layer] if param.startswith(LAYERS) else array
+        name: array if place is None else array[place]
         for param, array in transposed.items()
-        for layer, name in enumerate(tensor_names(param, config))
+        for name, place in tensor_places(param, config).items()
     }
 
 
+def stack_param(param: str, tensors: Mapping[str, np.ndarray], config: ModelConfig) -> np.ndarray:
+    """Makes a parameter of its tensors."""
+    places = tensor_places(param, config)
+    parts = list(transpose_layers({name: tensors[name] for name in places}).values())
+    return parts[0] if None in places.values() else np.stack(parts)
+
+
+class _Source(NamedTuple):
+    """Where a tensor is in a model's files."""
+
+    names: list[str]
+    """One stored tensor, or one for each expert."""
+    shape: Shape
+    """The shape of each of those."""
+    first_output: int | None = None
+    """Where it starts within a fused tensor."""
+    by_expert: bool = False
+
+
+def _sources(config: ModelConfig, fused_experts: bool) -> dict[str, _Source]:
+    shapes = tensor_shapes(config)
+    sources = {name: _Source([name], shape) for name, shape in shapes.items()}
+    for layer in (f"model.layers.{n}." for n in range(config.layers)):
+        for fused, keys in (FUSED_PROJECTIONS | FUSED_EXPERTS).items():
+            parts = {layer + key: shapes[layer + key] for key in keys if layer + key in shapes}
+            outputs, first = sum(shape[-2] for shape in parts.values()), 0
+            for name, shape in parts.items():
+                if fused in FUSED_EXPERTS and not fused_experts:
+                    names = [expert_name(name, expert) for expert in range(shape[0])]
+                    sources[name] = _Source(names, shape[1:], by_expert=True)
+                else:
+                    whole = (*shape[:-2], outputs, shape[-1])
+                    sources[name] = _Source([layer + fused], whole, first)
+                first += shape[-2]
+    return sources
+
+
+def expert_name(stacked: str, expert: int) -> str:
+    """What files call one expert's part of a tensor."""
+    return stacked.replace(".experts.", f".experts.{expert}.")
+
+
+def as_published(
+    tensors: Iterable[tuple[str, np.ndarray]], config: ModelConfig
+) -> dict[str, np.ndarray]:
+    """A model's tensors in float32, in the form in which its family's files hold them.
+
+    They come one by one, so that those which are fused need not be in memory twice.
+    """
+    stored: dict[str, np.ndarray] = {}
+    sources = _sources(config, config.experts is not None and config.experts.fused_in_files)
+    for name, tensor in tensors:
+        source, tensor = sources[name], np.ascontiguousarray(tensor, np.float32)
+        if source.by_expert:
+            stored |= zip(source.names, tensor, strict=True)
+        elif (first := source.first_output) is None:
+            stored[name] = tensor
+        else:
+            whole = stored.setdefault(source.names[0], np.empty(source.shape, np.float32))
+            whole[..., first : first + tensor.shape[-2], :] = tensor
+    return stored
+
+
 class StoredTensors(Mapping[str, np.ndarray]):
-    """The weights in a model's safetensors files, by Hugging Face's tensor names.
+    """The tensors in a model's safetensors files, in whichever form those hold them.
 
     Names and shapes are checked against the configuration at once. A tensor's data is read from
     disk each time that it is asked for.
@@ -72,48 +153,70 @@ class StoredTensors(Mapping[str, np.ndarray]):
                 file = safe_open(path, "numpy")
             except (OSError, SafetensorError) as error:
                 raise InputError(f"{path} cannot be read as safetensors: {error}") from error
-            for name in filterfalse(_VISION.match, file.keys()):
+            for name in filterfalse(_NOT_TEXT.match, file.keys()):
                 self._files[_TEXT_PREFIX.sub("", name)] = file, name
         self._shapes = tensor_shapes(config)
+        # transformers reads both forms for any family, and may save another than it read.
+        fused_experts = any(
+            f"model.layers.{layer}.{fused}" in self._files
+            for layer in config.routed_layers
+            for fused in FUSED_EXPERTS
+        )
+        self._sources = _sources(config, fused_experts)
         if problem := self._find_problem(config):
             raise InputError(f"{folder}: {problem}.")
 
     def _find_problem(self, config: ModelConfig) -> str | None:
-        if not config.tied_head and _HEAD not in self._files:
-            return f"there is no tensor {_HEAD}, but config.json does not set tie_word_embeddings"
-        for name, shape in self._shapes.items():
+        if not config.tied_head and HEAD not in self._files:
+            return f"there is no tensor {HEAD}, but config.json does not set tie_word_embeddings"
+        expected = {name: s.shape for s in self._sources.values() for name in s.names}
+        for name, shape in expected.items():
             if name not in self._files:
                 return f"the tensor {name} is missing"
             if (found := tuple(self._unread(name).get_shape())) != shape:
                 return f"the tensor {name} has shape {found}, but config.json implies {shape}"
-        for name in self._files.keys() - self._shapes.keys():
-            if name == _HEAD and not np.array_equal(self[_HEAD], self[_EMBEDDING]):
+        for name in self._files.keys() - expected.keys():
+            if name == HEAD and not np.array_equal(self._read(HEAD), self[f"model.{EMBEDDING}"]):
                 return (
-                    f"config.json sets tie_word_embeddings, but {_HEAD} differs from the embedding"
+                    f"config.json sets tie_word_embeddings, but {HEAD} differs from the embedding"
                 )
-            if name != _HEAD and not name.endswith("rotary_emb.inv_freq"):
+            if name != HEAD and not name.endswith("rotary_emb.inv_freq"):
                 return f"the tensor {name} has no place in the model that config.json describes"
         return None
 
     def shard(self, param: str, index: tuple[slice, ...]) -> np.ndarray:
         """Reads `index` of one of the decoder's parameters, in float32, and none of the rest."""
-        names = tensor_names(param, self._config)
-        if not param.startswith(LAYERS):
-            return np.asarray(self._unread(names[0])[index], np.float32)
-        parts = [self._unread(name)[index[:0:-1]].T for name in names[index[0]]]
-        return np.stack(parts, dtype=np.float32)
+        parameter = parameters(self._config)[param]
+        if not parameter.layers:
+            return np.asarray(self.part(parameter.tensors[0], index), np.float32)
+        names, box = parameter.tensors[index[0]], index[1:]
+        if parameter.row.transposed:
+            box = (*box[:-2], box[-1], box[-2])
+        parts = transpose_layers({name: self.part(name, box) for name in names})
+        return np.stack(list(parts.values()), dtype=np.float32)
 
     def part(self, name: str, box: tuple[slice, ...]) -> np.ndarray:
-        """Reads `box` of a tensor, as it is stored, and none of the rest."""
-        return self._unread(name)[box]
+        """Reads `box` of a tensor, in the stored precision, and none of the rest."""
+        source = self._sources[name]
+        if source.by_expert:
+            return np.stack([self._unread(expert)[box[1:]] for expert in source.names[box[0]]])
+        if (first := source.first_output) is not None:
+            start, stop, _ = box[-2].indices(self._shapes[name][-2])
+            box = (*box[:-2], slice(first + start, first + stop), box[-1])
+        return self._unread(source.names[0])[box]
 
     def _unread(self, name: str) -> Any:
         file, stored_name = self._files[name]
         return file.get_slice(stored_name)
 
-    def __getitem__(self, name: str) -> np.ndarray:
+    def _read(self, name: str) -> np.ndarray:
         file, stored_name = self._files[name]
         return file.get_tensor(stored_name)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if self._sources[name].names == [name]:
+            return self._read(name)
+        return self.part(name, (slice(None),) * len(self._shapes[name]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

@@ -17,7 +17,8 @@ from jax import Array, ShapeDtypeStruct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tunix_common.config.lora import LoraConfig
-from tunix_common.models.adapters import adapter_shapes, factor_names, merge_on_device
+from tunix_common.models.adapters import adapter_shapes, merge_on_device
+from tunix_common.models.parameters import factor_names
 from tunix_common.weights.pieces import BadWeights
 
 Arrange = Callable[[list[Array], ShapeDtypeStruct], Array]
@@ -31,7 +32,7 @@ class Recipe:
     target: ShapeDtypeStruct
     """The array's shape, precision and sharding."""
     transposed: bool
-    """Whether the sources are transposed first."""
+    """Whether the last two axes of the sources are swapped first."""
     arrange: Arrange | None = None
     """Then joins, reshapes or pads them into the target. Without it, the one source is the array."""
 
@@ -99,7 +100,7 @@ class Assembler:
         arrange: Arrange | None,
     ) -> jax.stages.Compiled:
         def build_weights(*uploads: Array) -> Array:
-            parts = [upload.T if transposed else upload for upload in uploads]
+            parts = [upload.mT if transposed and upload.ndim > 1 else upload for upload in uploads]
             array = arrange(parts, target) if arrange else parts[0]
             if array.shape != target.shape:
                 raise ValueError(f"it gives {array.shape}")
@@ -129,9 +130,13 @@ class Assembler:
 
         Each slice then stays on the device that it was uploaded to.
         """
-        if len(shape) != 2:
+        if len(shape) < 2:
             return ()
         spec = _spec_of(recipe.target)
+        if len(shape) > 2:
+            if recipe.arrange or len(spec) != len(shape):
+                return (self._mesh.axis_names,) if shape[0] % self._mesh.size == 0 else ()
+            return (*spec[:-2], spec[-1], spec[-2]) if recipe.transposed else spec
         split = [axis for axis, names in enumerate(spec) if self._devices_along(names) > 1]
         by_columns = bool(split) and (split[0] == 0) == recipe.transposed
         for axis in (1, 0) if by_columns else (0, 1):

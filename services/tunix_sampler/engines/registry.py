@@ -86,6 +86,11 @@ def check_engine(config: RunConfig) -> None:
         )
     if (config.sampler.engine, family) == ("sglang", "gemma3_text"):
         raise InputError("sampler.engine: SGLang-Jax has no Gemma 3. Use `vllm` or `jax`.")
+    if config.sampler.engine != "jax" and family.startswith(("qwen3_moe", "qwen3_5")):
+        raise InputError(
+            f"sampler.engine: `{config.sampler.engine}` cannot be sent the weights of `{family}`. "
+            "Use `jax`."
+        )
     if config.sampler.engine == "vllm":
         _check_vllm(config, family)
 

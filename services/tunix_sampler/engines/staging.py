@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array
 
 from tunix_common.config.lora import LoraConfig
-from tunix_common.models.adapters import adapter_shapes, factor_names
+from tunix_common.models.adapters import adapter_shapes
 from tunix_common.models.config import read_model_config
+from tunix_common.models.parameters import factor_names
 from tunix_common.models.tensors import StoredTensors, tensor_shapes
 from tunix_sampler.engines.assembly import Assembler, Recipe, device_bytes
 from tunix_sampler.engines.updates import STAGING_THREADS

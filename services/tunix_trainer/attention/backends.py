@@ -11,8 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from tunix_common.models.config import LinearAttention
 from tunix_common.models.decoder import Attend, soft_cap
+from tunix_common.models.delta_rule import Recur
 from tunix_common.models.placement import ROWS, TENSOR, Placement
+from tunix_common.models.tree_recurrence import tree_recurrence
 from tunix_trainer.attention.tiles import CPU_BLOCK, GPU_BLOCK, tiled_attention
 from tunix_trainer.learning.batches import Batch
 
@@ -79,3 +82,16 @@ def attention_for(batch: Batch, cap: float | None, placement: Placement) -> Atte
         return plain_attention(*tree, cap)
     tiled = functools.partial(tiled_attention, cap=cap, block=block)
     return _on_each_device(tiled, *tree, placement)
+
+
+def recurrence_for(batch: Batch, sizes: LinearAttention, placement: Placement) -> Recur:
+    """Linear attention, which each device computes for its own rows and heads."""
+    heads = PartitionSpec(ROWS, None, TENSOR)
+    sharded = jax.shard_map(
+        functools.partial(tree_recurrence, sizes=sizes),
+        mesh=placement.mesh,
+        in_specs=(PartitionSpec(ROWS), heads, PartitionSpec(None, TENSOR), heads, heads),
+        out_specs=heads,
+        check_vma=False,
+    )
+    return functools.partial(sharded, batch.positions)

@@ -10,7 +10,7 @@ from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
 from tunix_common.doctor import trial
 from tunix_common.models.config import ModelConfig
-from tunix_common.models.tensors import tensor_names
+from tunix_common.models.tensors import stack_param, tensor_names
 from tunix_common.prefix_tree import build_tree
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_common.protos.weights_pb2 import Piece
@@ -62,11 +62,10 @@ def take_update(learner: Learner, model: ModelConfig, update: trial.Update, lora
     """Sets the trained parameters to the trial's version 1. Call it before any step."""
     params = learner.state.params
     for name, old in params.items():
-        names = tensor_names(name, model)
-        if names[0] not in update:  # It is the algorithm's own.
+        if not tensor_names(name, model):  # It is the algorithm's own.
             continue
         if lora:
-            layers = np.stack([update[layer].T for layer in names]).astype(np.float32)
+            layers = stack_param(name, update, model).astype(np.float32)
             params[name] = jax.make_array_from_callback(old.shape, old.sharding, layers.__getitem__)
         else:
             # Reading the model a second time would take minutes.

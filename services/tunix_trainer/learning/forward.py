@@ -1,14 +1,15 @@
 """The trainer's logprob of each target in a batch of tree rows."""
 
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 from jax import Array
 
-from tunix_common.models.decoder import Activation, Decoder, TokenSplit
+from tunix_common.models.decoder import Activation, Decoder, Operators, TokenSplit
 from tunix_common.models.placement import FSDP, ROWS, TENSOR, Placement
 from tunix_common.protos.broker_pb2 import RowCosts
-from tunix_trainer.attention.backends import attention_for, tile_side
+from tunix_trainer.attention.backends import attention_for, recurrence_for, tile_side
 from tunix_trainer.learning.batches import Batch
 from tunix_trainer.learning.head import OutputHead
 
@@ -18,25 +19,33 @@ Move = Callable[[Array], Array]
 _TPU_INTERCONNECT_TOKENS, _GPU_INTERCONNECT_TOKENS = 2800, 1200
 
 
+class TargetScores(NamedTuple):
+    """What a forward pass finds out about a batch."""
+
+    logprobs: Array  # [rows, targets]
+    entropy: Array  # [rows, targets], at each target's source
+    routes: Array | None  # the routers' own choices, as `Decoder.forward` returns them
+
+
 def target_logprobs(
     model: Decoder,
     batch: Batch,
     temperature: float,
     placement: Placement,
     keep: Collection[Activation],
-) -> tuple[Array, Array]:
-    """Returns each target's logprob and the entropy at its source, both [rows, targets].
-
-    `keep` is what is saved for the backward pass. The rest is computed again there.
-    """
+) -> TargetScores:
+    """`keep` is what is saved for the backward pass. The rest is computed again there."""
     split = _token_split(placement)
     attend = attention_for(batch, model.config.attention_cap, placement)
-    hidden = model(
-        batch.tokens, batch.positions, attend, dtype=placement.dtype, split=split, keep=keep
+    linear = model.config.linear
+    operators = Operators(attend, recurrence_for(batch, linear, placement) if linear else None)
+    hidden, routes = model.forward(
+        batch.tokens, batch.positions, operators, dtype=placement.dtype, split=split, keep=keep
     )
     head = OutputHead(placement, temperature, model.config.logit_cap)
     hidden = split.gather(model.norm(hidden))
-    return head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
+    scores = head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
+    return TargetScores(*scores, routes)
 
 
 def row_costs(placement: Placement) -> RowCosts:

@@ -23,6 +23,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_trainer.learning.batches import split_among_hosts, to_batch
+from tunix_trainer.learning.expert_load import EXPERT_LOAD, load_metrics
 from tunix_trainer.learning.forward import row_costs
 from tunix_trainer.learning.lora import new_adapter
 from tunix_trainer.learning.programs import State, TrainPrograms
@@ -126,8 +127,12 @@ class Learner:
         """Each metric's sum over the step's micro-batches so far. It waits until they are done."""
         sums: Counter[str] = Counter()
         for metrics in jax.device_get(self._metrics):
-            sums.update({name: float(value) for name, value in metrics.items()})
+            sums.update({name: float(value) for name, value in metrics.items() if value.ndim == 0})
         return sums
+
+    def _expert_metrics(self) -> dict[str, float]:
+        counts = [metrics[EXPERT_LOAD] for metrics in self._metrics if EXPERT_LOAD in metrics]
+        return load_metrics(np.sum(jax.device_get(counts), axis=0)) if counts else {}
 
     def drop_partial_step(self) -> None:
         if self._metrics:
@@ -142,7 +147,7 @@ class Learner:
         )
         self._gradient = self._clear(self._gradient)
         self.version += 1
-        sums = self.metric_sums()
+        sums, of_experts = self.metric_sums(), self._expert_metrics()
         self._metrics.clear()
         return {
             "loss": sums.pop("loss", 0) / denominator,
@@ -150,6 +155,7 @@ class Learner:
             "grad_norm": float(norm),
             "skipped_updates": float(not np.isfinite(norm)),
             **_means(sums),
+            **of_experts,
         }
 
     def snapshot(self) -> Params:

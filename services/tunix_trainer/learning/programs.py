@@ -17,12 +17,14 @@ from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
+from tunix_common.models.parameters import is_transposed
 from tunix_common.models.placement import ROWS, Placement, device_bytes, shardings_of
 from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.learning.batches import Batch, bucket_ladder, empty_batch
-from tunix_trainer.learning.forward import target_logprobs
+from tunix_trainer.learning.expert_load import EXPERT_LOAD, count_load
+from tunix_trainer.learning.forward import TargetScores, target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 from tunix_trainer.learning.loss import loss_inputs, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
@@ -145,7 +147,7 @@ class TrainPrograms:
             return {name: jnp.array(array, placement.dtype) for name, array in policy.items()}
 
         outputs = {
-            name: (placement.transposed(shape) if shape.ndim == 3 else shape).sharding
+            name: (placement.transposed(shape) if is_transposed(name) else shape).sharding
             for name, shape in self.policy.items()
         }
         return jax.jit(copy, out_shardings=outputs).lower(self.state.params)
@@ -169,7 +171,7 @@ class TrainPrograms:
     def _model(self, params: Params) -> Decoder:
         return bind(self._decoder, params)
 
-    def _logprobs(self, model: Decoder, batch: Batch, keep: Kept) -> tuple[Array, Array]:
+    def _logprobs(self, model: Decoder, batch: Batch, keep: Kept) -> TargetScores:
         temperature = self._config.rollout.temperature
         return target_logprobs(model, batch, temperature, self._placement, keep)
 
@@ -178,14 +180,17 @@ class TrainPrograms:
     ) -> tuple[Params, dict[str, Array]]:
         algorithm, reference = self.algorithm, None
         if algorithm.needs_reference:
-            reference, _ = self._logprobs(bind(self._start, frozen), batch, keep)
+            reference = self._logprobs(bind(self._start, frozen), batch, keep).logprobs
         environments = [environment.name for environment in self._config.environments]
 
         def loss(params: Params) -> tuple[Array, dict[str, Array]]:
-            logprobs, entropy = self._logprobs(self._model(frozen | params), batch, keep)
+            logprobs, entropy, routes = self._logprobs(self._model(frozen | params), batch, keep)
             own = {name.removeprefix(_OWN): params[name] for name in self.own_parameters}
             inputs = loss_inputs(batch, logprobs, entropy, reference, own)
-            return summed_loss(algorithm, inputs, environments)
+            value, sums = summed_loss(algorithm, inputs, environments)
+            if routes is not None and (experts := self._decoder.config.experts):
+                sums[EXPERT_LOAD] = count_load(routes, batch, experts.count)
+            return value, sums
 
         gradient, sums = jax.grad(loss, has_aux=True)(params)
         return optax.tree.add(total, gradient), sums

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 from jax.stages import Compiled, Lowered
 
-from tunix_common.models.config import ModelConfig
+from tunix_common.models.config import LayerKind, ModelConfig
 from tunix_common.models.decoder import Activation
+from tunix_common.models.parameters import axis_sizes
 from tunix_common.models.placement import TENSOR, Placement
 from tunix_trainer.attention.tiles import GPU_BLOCK
 from tunix_trainer.learning.head import ACCELERATOR_CHUNK
@@ -94,20 +95,13 @@ class RematPolicy:
         width = self._model.width + sum(n for name, n in self._widths().items() if name in kept)
         return self._model.layers * self._row_bytes(length, width)
 
-    def _widths(self) -> dict[Activation, int]:
-        """The numbers that each takes for a token of a layer. The first saves the most time."""
+    def _widths(self) -> dict[Activation, float]:
+        """The numbers that each takes for a token of an average layer. The first saves most time."""
         model = self._model
-        queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-        return {
-            Activation.ATTENTION: queries,
-            # A norm after the MLP needs its output too. Otherwise the backward pass never reads it.
-            Activation.BLOCK_OUTPUT: model.width * (2 if model.output_norms else 1),
-            Activation.QKV: queries + 2 * keys,
-            Activation.GATE: model.mlp_width,
-            Activation.UP: model.mlp_width,
-        }
+        layers = [_layer_widths(model, model.kind(layer)) for layer in range(model.layers)]
+        return {name: sum(layer[name] for layer in layers) / len(layers) for name in layers[0]}
 
-    def _row_bytes(self, length: int, width: int) -> float:
+    def _row_bytes(self, length: int, width: float) -> float:
         """What an array of one row takes on each of the row's devices."""
         return length * width * self._placement.dtype.itemsize / self._placement.mesh.shape[TENSOR]
 
@@ -125,3 +119,20 @@ class RematPolicy:
             layer += _TILE_COPIES * heads * min(length, GPU_BLOCK) ** 2 * 4
         inputs = model.layers * self._row_bytes(length, model.width)
         return inputs + max(head, layer + self._gradient)
+
+
+def _layer_widths(model: ModelConfig, kind: LayerKind) -> dict[Activation, int]:
+    sizes, units = axis_sizes(model), model.mlp_width
+    mixed, projected = sizes["queries"], sizes["queries_and_gates"] + 2 * sizes["keys"]
+    if kind.linear:
+        mixed, projected = sizes["linear_values"], sizes["channels"] + sizes["linear_values"]
+    if kind.routed and model.experts:
+        units = model.experts.per_token * model.experts.width + model.experts.shared_width
+    return {
+        Activation.ATTENTION: mixed,
+        # A norm after the MLP needs its output too. Otherwise the backward pass never reads it.
+        Activation.BLOCK_OUTPUT: model.width * (2 if model.output_norms else 1),
+        Activation.QKV: projected,
+        Activation.GATE: units,
+        Activation.UP: units,
+    }

@@ -1,9 +1,11 @@
 """How large a model is, from its configuration alone, so that making manifests needs no JAX."""
 
+import math
 from dataclasses import dataclass
 
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import ModelConfig
+from tunix_common.models.parameters import active_weights, adapter_parameters, parameters
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,7 @@ class ModelSizes:
 
     weights: int
     multiplied: int
-    """Those that each token is multiplied by: all but an embedding that is only looked up."""
+    """Those that each token is multiplied by: not an embedding, nor other tokens' experts."""
     adapter: int
     """Those of the LoRA adapter, or 0 if every weight is trained."""
     largest_tensor: int
@@ -44,20 +46,13 @@ def model_sizes(
     model: ModelConfig, lora: LoraConfig | None = None, precision: str = "bfloat16"
 ) -> ModelSizes:
     """`precision` is the run file's, in which `auto` means a TPU's bfloat16."""
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    # Each matrix of a layer has the model's width on one side, and this on the other.
-    sides = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
-    sides |= dict.fromkeys(["gate_proj", "up_proj", "down_proj"], model.mlp_width)
-    head = model.vocabulary * model.width
-    multiplied = model.layers * model.width * sum(sides.values()) + head
-    adapter = 0
-    if lora:
-        adapter = model.layers * lora.rank * sum(model.width + sides[n] for n in set(lora.targets))
+    matrices = [p for p in parameters(model).values() if len(p.row.axes) > 1]
+    factors = adapter_parameters(model, lora).values() if lora else []
     return ModelSizes(
-        weights=multiplied if model.tied_head else multiplied + head,
-        multiplied=multiplied,
-        adapter=adapter,
-        largest_tensor=max(head, model.width * max(sides.values())),
-        cached=2 * model.layers * keys,
+        weights=sum(matrix.size for matrix in matrices),
+        multiplied=active_weights(model),
+        adapter=sum(factor.size for factor in factors),
+        largest_tensor=max(math.prod(matrix.tensor_shape) for matrix in matrices),
+        cached=2 * len(model.attention_layers) * model.kv_heads * model.head_size,
         element_bytes=4 if precision == "float32" else 2,
     )

@@ -15,8 +15,9 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
 from tunix_common.models.hub import model_folder
+from tunix_common.models.parameters import is_transposed
 from tunix_common.models.placement import Placement
-from tunix_common.models.tensors import LAYERS, tensor_names
+from tunix_common.models.tensors import tensor_places
 from tunix_common.protos.weights_pb2 import Probe
 from tunix_common.runtime.sharing import SharedDevices
 from tunix_trainer.learning.learner import Learner
@@ -68,9 +69,9 @@ class _DeviceTensors(Mapping[str, Array]):
     def __init__(self, params: Params, model: ModelConfig, placement: Placement) -> None:
         self._placement = placement
         self._places = {
-            name: (array, layer if param.startswith(LAYERS) else None)
+            name: (array, place, is_transposed(param))
             for param, array in params.items()
-            for layer, name in enumerate(tensor_names(param, model))
+            for name, place in tensor_places(param, model).items()
         }
 
     def __getitem__(self, name: str) -> Array:
@@ -85,8 +86,8 @@ class _DeviceTensors(Mapping[str, Array]):
         return len(self._places)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _tensor(param: Array, layer: Any, placement: Placement) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _tensor(param: Array, place: Any, transposed: bool, placement: Placement) -> Array:
     """One layer of a stacked parameter, or with None a whole one, replicated on the mesh."""
-    tensor = param if layer is None else param[layer].T
-    return placement.constrain(tensor.astype(placement.dtype))
+    tensor = (param if place is None else param[place]).astype(placement.dtype)
+    return placement.constrain(tensor.swapaxes(-1, -2) if transposed else tensor)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
-from tunix_common.models.tensors import LAYERS, tensor_names
+from tunix_common.models.tensors import tensor_places
 from tunix_common.protos.weights_pb2 import Difference, Piece
 from tunix_common.telemetry import recorder
 from tunix_common.weights.differences import make_patches, share_changed
@@ -74,11 +74,12 @@ class HostShare:
     ) -> list[tuple[Piece, np.ndarray, list[Difference]]]:
         array = await in_thread(copy_to_host, shard)
         start = [part.start or 0 for part in shard.index]
-        names = tensor_names(param, self._model)
-        if param.startswith(LAYERS):
-            boxes = [(names[start[0] + n], start[1:], layer) for n, layer in enumerate(array)]
-        else:
+        places = tensor_places(param, self._model)
+        names = list(places)
+        if places[names[0]] is None:
             boxes = [(names[0], start, array)]
+        else:
+            boxes = [(names[start[0] + n], start[1:], layer) for n, layer in enumerate(array)]
         cut = [piece for box in boxes for piece in _cut(*box)]
         return await asyncio.gather(*(in_thread(self._describe, *piece) for piece in cut))
 

@@ -5,6 +5,7 @@ time, so here the weight matrix is the left operand. New weights then need no tr
 no second copy.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tunix_common.models.config import ModelConfig
-from tunix_common.models.decoder import Decoder, Layer, Linear, shapes_of
+from tunix_common.models.blocks import Linear
+from tunix_common.models.config import LayerKind, ModelConfig
+from tunix_common.models.decoder import Decoder, Layer, shapes_of
+from tunix_common.models.parameters import is_transposed, layer_shapes
 
 _FEW_TOKENS = 64
 
@@ -46,11 +49,13 @@ class CpuDecoder(Decoder):
         return jax.lax.optimization_barrier(_times(x, head))
 
 
-def cpu_layer(config: ModelConfig) -> Layer:
-    """A `Layer` whose projections take their matrices as [outputs, inputs]."""
-    layer = Layer(config)
-    for block in (layer.self_attn, layer.mlp):
-        for name, module in list(vars(block).items()):
-            if isinstance(module, Linear):
-                setattr(block, name, _CpuLinear(module))
-    return layer
+def cpu_layer(config: ModelConfig, kind: LayerKind) -> tuple[Layer, set[str]]:
+    """A `Layer` whose projections take their matrices as [outputs, inputs], and their names."""
+    layer, turned = Layer(config, kind), set()
+    for name in layer_shapes(config, kind):
+        *path, last, _ = name.split(".")
+        owner = functools.reduce(getattr, path, layer)
+        if is_transposed(name) and isinstance(module := getattr(owner, last), Linear):
+            setattr(owner, last, _CpuLinear(module))
+            turned.add(name)
+    return layer, turned

@@ -16,9 +16,11 @@ from jax import Array, ShapeDtypeStruct
 from jax.sharding import PartitionSpec
 from jax.stages import Lowered
 
-from tunix_common.models.decoder import Decoder, Layer, Params, bind, shapes_of
+from tunix_common.errors import InputError
+from tunix_common.models.config import LayerKind
+from tunix_common.models.decoder import Decoder, Layer, Operators, Params, bind
+from tunix_common.models.parameters import parameters
 from tunix_common.models.placement import TENSOR, Placement
-from tunix_common.models.tensors import LAYERS, tensor_names
 from tunix_sampler.engines.assembly import Recipe
 from tunix_sampler.engines.embedded.attention.base import PagedAttention
 from tunix_sampler.engines.embedded.batch import DecodeBatch, Draws, LayerInputs, pack, unpack
@@ -57,11 +59,18 @@ class DecodePrograms:
         self._config = config = attention.config
         self._placement = placement
         self._attention = attention
-        self._decoder, self._layer = (
-            (CpuDecoder(config), cpu_layer(config))
-            if placement.on_cpu
-            else (Decoder(config), Layer(config))
-        )
+        if config.linear:
+            raise InputError("sampler.engine: `jax` cannot sample from linear attention.")
+        self._decoder = CpuDecoder(config) if placement.on_cpu else Decoder(config)
+        self._layers: dict[LayerKind, Layer] = {}
+        self._as_tensors: set[str] = set()
+        """The matrices that keep Hugging Face's orientation, as a CPU's projections do."""
+        for kind in config.stacks:
+            layer, turned = (
+                cpu_layer(config, kind) if placement.on_cpu else (Layer(config, kind), ())
+            )
+            self._layers[kind] = layer
+            self._as_tensors.update(turned)
         dtype, replicated = placement.dtype, placement.replicated
         devices, by_head = placement.mesh.shape[TENSOR], placement.sharding(*_CACHE_BY_HEAD)
         heads, head_size = attention.stored_heads(config.kv_heads // devices)
@@ -76,24 +85,26 @@ class DecodePrograms:
             out_shardings=replicated,
         )
         self._apply_layer = jax.jit(
-            self._layer_with_cache, donate_argnums=(1, 2), out_shardings=(replicated, by_head)
+            self._layer_with_cache,
+            static_argnums=0,
+            donate_argnums=(2, 3),
+            out_shardings=(replicated, by_head),
         )
         self.pick = jax.jit(lambda x, picks: x[picks], out_shardings=replicated)
         self.sample = jax.jit(self._sample, out_shardings=replicated)
 
     def recipes(self) -> dict[tuple[int | None, str], Recipe]:
         """How each array is made, by its layer (None for the ends) and its parameter's name."""
-        config, placement = self._config, self._placement
-        ends = {p: s for p, s in shapes_of(self._decoder).items() if not p.startswith(LAYERS)}
-        recipes: dict[tuple[int | None, str], Recipe] = {
-            (None, param): Recipe(tuple(tensor_names(param, config)), shape, transposed=False)
-            for param, shape in placement.place(ends, placement.dtype).items()
-        }
-        for param, shape in placement.place(shapes_of(Layer(config)), placement.dtype).items():
-            # A CPU keeps Hugging Face's orientation.
-            target = placement.transposed(shape) if placement.on_cpu else shape
-            for layer, name in enumerate(tensor_names(LAYERS + param, config)):
-                recipes[layer, param] = Recipe((name,), target, transposed=not placement.on_cpu)
+        placement = self._placement
+        recipes: dict[tuple[int | None, str], Recipe] = {}
+        for parameter in parameters(self._config).values():
+            key, transposed = parameter.key, parameter.row.transposed
+            shape = ShapeDtypeStruct(parameter.layer_shape, placement.dtype)
+            target = placement.place({key: shape})[key]
+            if key in self._as_tensors:
+                target, transposed = placement.transposed(target), False
+            for layer, name in zip(parameter.layers or [None], parameter.tensors, strict=True):
+                recipes[layer, key] = Recipe((name,), target, transposed)
         return recipes
 
     def forward(
@@ -103,9 +114,9 @@ class DecodePrograms:
         x, written = self._embed(weights.ends, inputs.tokens), []
         for index, (params, pages) in enumerate(zip(weights.layers, cache, strict=True)):
             windowed = self._config.is_windowed(index)
-            view = inputs.views[windowed]
+            kind, view = self._config.kind(index), inputs.views[windowed]
             x, pages = self._apply_layer(
-                params, x, pages, np.bool_(windowed), inputs.positions, inputs.slots, view
+                kind, params, x, pages, np.bool_(windowed), inputs.positions, inputs.slots, view
             )
             written.append(pages)
         return x, written
@@ -135,6 +146,7 @@ class DecodePrograms:
 
     def _layer_with_cache(
         self,
+        kind: LayerKind,
         params: Params,
         x: Array,
         cache: Array,
@@ -160,7 +172,8 @@ class DecodePrograms:
             return mixed
 
         with self._placement.exact():
-            return bind(self._layer, params)(x, positions, windowed, attend), cache
+            x, _ = bind(self._layers[kind], params)(x, positions, windowed, Operators(attend))
+        return x, cache
 
     def _sample(self, ends: Params, hidden: Array, draws: Draws) -> tuple[Array, Array]:
         with self._placement.exact():

@@ -114,10 +114,11 @@ class LayerByLayerRunner(Runner):
     def __init__(self, placement: Placement, attention: PagedAttention[Any]) -> None:
         batcher = Batcher(attention, smallest=8, largest=256, one_shape=False)
         super().__init__(placement, attention, batcher)
+        # Each kind twice, as the first layer's input comes from another program than the others'.
+        self._rehearsed = 1 + max(layers[:2][-1] for layers in attention.config.stacks.values())
 
     def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> tuple[Array, Array]:
-        # The second layer too, as its input comes from another program than the first one's.
-        few = DeviceWeights(weights.ends, weights.layers[:2])
+        few = DeviceWeights(weights.ends, weights.layers[: self._rehearsed])
         self._copy_pages(blank)
         return self._sample(few, self._forward(few, blank), blank)
 
