@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunix_common.protos.episode_pb2 import Episode, Reply
+from tunix_common.protos.episode_pb2 import Episode, Reply, Segment
 from tunix_common.rpc.arrays import unpack_ints
 
 GRADED = (Episode.STATUS_COMPLETED, Episode.STATUS_MAX_TURNS, Episode.STATUS_TRUNCATED)
@@ -14,6 +14,16 @@ NOT_SAMPLED = -1
 
 def status_name(status: int) -> str:
     return Episode.Status.Name(status).removeprefix("STATUS_").lower()
+
+
+def sampled_positions(segment: Segment) -> np.ndarray:
+    return np.flatnonzero(unpack_ints(segment.versions) != NOT_SAMPLED)
+
+
+def duration(episode: Episode) -> float:
+    """The seconds from its first span to its last."""
+    times = [moment for span in episode.spans for moment in (span.start, span.end)]
+    return max(times, default=0.0) - min(times, default=0.0)
 
 
 def replies_of(episode: Episode) -> Sequence[Reply]:

@@ -18,7 +18,7 @@ spec:
     - from:
         - podSelector:
             matchExpressions:
-              - {key: tunix-platform/role, operator: In, values: [rollout, environment, sampler, trainer, keeper]}
+              - {key: tunix-platform/role, operator: In, values: [rollout, environment, sampler, teacher, trainer, keeper]}
       ports: [{port: 7400}]
 ---
 apiVersion: networking.k8s.io/v1

@@ -53,7 +53,6 @@ class Run:
         pipeline = config.pipeline
         depth = min(1, pipeline.max_staleness) if pipeline.depth == "auto" else pipeline.depth
         self._auto = AutoDepth(pipeline.max_staleness, depth) if pipeline.depth == "auto" else None
-        finished = store.due_steps("finished")
         self.admission = Admission(
             size=pipeline.groups_per_step,
             max_staleness=pipeline.max_staleness,
@@ -63,8 +62,8 @@ class Run:
             published=store.published(),
             open_step=store.open_step(),
             joined=len(store.groups_in(store.open_step())),
-            due=store.due_steps("running") | finished,
-            finished=set(finished),
+            due=store.due_steps(),
+            finished=store.finished_groups(),
         )
         self.dispatcher = Dispatcher(config, store, inputs, self.admission, self.algorithm)
         self.outages = Outages(config)

@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from tunix_environment.endpoint.server import Endpoint
 
 _HOOKS = {"reset": "_initial_observation", "step": "_step_impl"}
+_BUILT_IN = (TaskEnvironment, ToolEnvironment, ProgramEnvironment)
+_NEEDS_REWARD = (
+    "needs `reward_fn: file.py:name` in its `args`, a function whose parameters are named `task` "
+    "and `action`"
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ def load_environment(config: EnvironmentConfig) -> EnvironmentClass:
     hosted = load_class(config.cls, config.args, config.task_style, str(config.folder))
     if hosted.is_program and config.agent != AgentConfig.model_validate({}):
         raise InputError(f"`{config.name}` has a program for its agent. Leave out `agent`.")
+    if hosted.cls in _BUILT_IN and config.needs_reward and config.args.get("reward_fn") is None:
+        raise InputError(f"{hosted.cls.__name__} {_NEEDS_REWARD}, or else a `judge`.")
     return hosted
 
 
@@ -86,7 +93,7 @@ def load_class(
         cls = SandboxProgramEnvironment
     if issubclass(cls, ProgramEnvironment):
         code |= _program_arguments(cls, args, Path(folder))
-    if cls in (TaskEnvironment, ToolEnvironment, ProgramEnvironment):
+    if cls in _BUILT_IN:
         _check_built_in(cls, args | code)
     if cls is ProgramEnvironment and args.get("command"):
         _check_command(
@@ -144,15 +151,13 @@ def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
     if stray := sorted(args.keys() - known):
         raise InputError(f"{cls.__name__} takes {', '.join(sorted(known))}, and not `{stray[0]}`.")
     try:
-        inspect.signature(args.get("reward_fn")).bind(task={}, action="")  # type: ignore[arg-type]
+        if (reward_fn := args.get("reward_fn")) is not None:
+            inspect.signature(reward_fn).bind(task={}, action="")
     except TypeError as error:
-        if callable(reward_fn := args.get("reward_fn")):
+        if callable(reward_fn):
             raise InputError(
                 f"reward_fn: {getattr(reward_fn, '__name__', 'it')} is called with parameters that "
                 f"are named `task` and `action`: {error}."
             ) from error
-        raise InputError(
-            f"{cls.__name__} needs `reward_fn: file.py:name` in its `args`, a function whose "
-            f"parameters are named `task` and `action`: {error}."
-        ) from error
+        raise InputError(f"{cls.__name__} {_NEEDS_REWARD}: {error}.") from error
     cls({}, **args)

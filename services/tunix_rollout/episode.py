@@ -151,7 +151,7 @@ class _Attempt:
             episode.status = Episode.STATUS_TIMEOUT
             episode.error = f"the agent was still in {function} after {limit}"
         except Exception as error:
-            episode.status, episode.error = Episode.STATUS_ERROR, _describe(error)
+            episode.status, episode.error = Episode.STATUS_ERROR, describe_error(error)
             self.is_hopeless = isinstance(error, PromptTooLong)
             _log.warning(
                 "episode %d of group %d failed, on the task %.200s of `%s`: %s",
@@ -296,7 +296,7 @@ def _within_limits(episode: Episode) -> Episode:
     return episode
 
 
-def _describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if isinstance(error, grpc.aio.AioRpcError):
         code = "" if error.code() == grpc.StatusCode.UNKNOWN else f"{error.code().name}: "
         text = f"{code}{error.details()}"

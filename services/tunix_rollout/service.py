@@ -1,4 +1,4 @@
-"""Connects a rollout worker to the broker, the samplers and the environments."""
+"""Connects a rollout worker to the broker, the samplers, the environments and those who score."""
 
 import functools
 import gc
@@ -19,6 +19,7 @@ from tunix_rollout.agent_adapter import load_agent
 from tunix_rollout.api_replies import ApiModel
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.episode import EpisodeSetup
+from tunix_rollout.scoring.scorer import open_scorer
 from tunix_rollout.worker import RolloutWorker
 
 if TYPE_CHECKING:
@@ -56,23 +57,28 @@ async def _work(
         for e in config.environments
     }
     name = name or f"{socket.gethostname()}/{server.address}"
-    worker = RolloutWorker(name, config, setups, samplers, server.draining)
 
     # Thousands of episodes are millions of live objects, which a full collection walks in vain.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
 
-    async def drain() -> None:
+    async def drain(worker: RolloutWorker) -> None:
         await server.drained(worker.is_idle)
         await worker.leave()
 
-    async with server.running(), connect(config, config.network.broker) as channel:
+    async with (
+        open_scorer(config) as scorer,
+        server.running(),
+        connect(config, config.network.broker) as channel,
+    ):
+        worker = RolloutWorker(name, config, setups, samplers, scorer, server.draining)
         await server.set_ready(True)
         await server.run(
             worker.run(broker_pb2_grpc.BrokerServiceStub(channel)),
             samplers.pool.run(),
+            scorer.teachers.run(),
             *(setup.hosts.run() for setup in setups.values()),
-            drain(),
+            drain(worker),
         )
 
 

@@ -1,7 +1,7 @@
-"""Runs the episodes of this worker's leases, each in a task of its own.
+"""Runs the episodes of this worker's leases, each in a task of its own, and scores groups likewise.
 
-A finished episode is kept until the broker has given its receipt, and episodes go on while the
-broker is away, so a lost connection loses nothing.
+A result is kept until the broker has given its receipt, and the work goes on while the broker is
+away, so a lost connection loses nothing.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ from tunix_common.telemetry import recorder
 from tunix_rollout.clients.environment import HostLost
 from tunix_rollout.clients.sampler import Samplers
 from tunix_rollout.episode import EpisodeSetup, run_episode
+from tunix_rollout.scoring.scorer import Scorer
 
 _STATUS_SECONDS = 0.5
 _LEAVING_SECONDS = 2
@@ -45,14 +46,14 @@ class _Held:
 
     number: int
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
-    """By index, the episodes that have no receipt yet."""
-    finished: dict[int, Submit] = field(default_factory=dict)
+    """By index, the episodes that have no receipt yet. A group's scoring has the index 0."""
+    finished: dict[int, CollectRequest] = field(default_factory=dict)
     lost_host: bool = False
     """Whether it has been given back for that reason. The broker answers by revoking it."""
 
 
 class RolloutWorker:
-    """Keeps one stream to the broker: it takes leases, plays their episodes and submits them."""
+    """Keeps one stream to the broker: it takes leases, fulfils them and submits the results."""
 
     def __init__(
         self,
@@ -60,12 +61,14 @@ class RolloutWorker:
         config: RunConfig,
         setups: Mapping[str, EpisodeSetup],
         samplers: Samplers,
+        scorer: Scorer,
         draining: asyncio.Event,
     ) -> None:
         self._name = name
         self._config = config
         self._setups = setups
         self._samplers = samplers
+        self._scorer = scorer
         self._draining = draining
         self._held: dict[int, _Held] = {}
         self._outbox: asyncio.Queue[CollectRequest] = asyncio.Queue()
@@ -102,7 +105,7 @@ class RolloutWorker:
         pools = [self._samplers.pool, *(setup.hosts for setup in self._setups.values())]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LOOKING_SECONDS):
-                while not all(pool.ready for pool in pools):
+                while self._scorer.lacks_teacher or not all(pool.ready for pool in pools):
                     await asyncio.sleep(0.02)
 
     async def _converse(
@@ -113,10 +116,11 @@ class RolloutWorker:
         hello.status.holds.extend(Hold(group=g, number=h.number) for g, h in self._held.items())
         hello.status.sampling.update(self._config.sampling_settings())
         hello.status.environments.extend(self._setups)
+        hello.status.scorers.extend(self._config.scorers)
         self._outbox.put_nowait(hello)
         for group, held in self._held.items():
-            for submit in held.finished.values():
-                self._outbox.put_nowait(CollectRequest(submit=submit))
+            for result in held.finished.values():
+                self._outbox.put_nowait(result)
             if held.lost_host:
                 self._give_back(Hold(group=group, number=held.number))
         try:
@@ -154,12 +158,15 @@ class RolloutWorker:
             sampler_load=self._sampler_load,
             no_sampler=not (self._samplers.pool.ready or self._config.eval.api),
             absent_environments=[name for name, s in self._setups.items() if not s.hosts.ready],
+            no_teacher=self._scorer.lacks_teacher,
             leaving=self._leaving,
         )
         return CollectRequest(status=status)
 
     def _take(self, lease: Lease, episodes: asyncio.TaskGroup) -> None:
         held = self._held[lease.hold.group] = _Held(lease.hold.number)
+        if lease.HasField("scoring"):
+            held.tasks[0] = episodes.create_task(self._score(lease, held))
         for index in lease.indices:
             held.tasks[index] = episodes.create_task(self._play(lease, index, held))
 
@@ -174,8 +181,14 @@ class RolloutWorker:
                 self._give_back(lease.hold)
             return
         recorder.to_broker_clock(episode.spans)
-        held.finished[index] = Submit(lease=held.number, episode=episode)
-        self._outbox.put_nowait(CollectRequest(submit=held.finished[index]))
+        held.finished[index] = CollectRequest(submit=Submit(lease=held.number, episode=episode))
+        self._outbox.put_nowait(held.finished[index])
+
+    async def _score(self, lease: Lease, held: _Held) -> None:
+        scores = await self._scorer.score(lease)
+        recorder.to_broker_clock(scores.spans)
+        held.finished[0] = CollectRequest(scores=scores)
+        self._outbox.put_nowait(held.finished[0])
 
     def _give_back(self, hold: Hold) -> None:
         self._outbox.put_nowait(CollectRequest(lost_host=hold))
@@ -183,7 +196,7 @@ class RolloutWorker:
     def _forget(self, receipt: Receipt) -> None:
         if receipt.refusal:
             _log.warning(
-                "an episode of group %d was refused: %s", receipt.hold.group, receipt.refusal
+                "a result for group %d was refused: %s", receipt.hold.group, receipt.refusal
             )
         held = self._held.get(receipt.hold.group)
         if held and held.number == receipt.hold.number:

@@ -80,6 +80,15 @@ def test_a_sampler_with_nothing_admitted_waits_for_staleness(story):
     assert sampler["busy"] == pytest.approx(3 / 13)
 
 
+def test_a_group_that_is_scored_last_is_blamed_though_it_was_played_first(story):
+    scoring = 18, ("scoring", 13, 18, "judge"), ("scoring", 13.5, 15, "teacher")
+    story.group(10, [("generation", 10, 11)], [("generation", 10, 12)], step=1, scored=scoring)
+    story.group(10, [("tool", 10, 14)], step=1, scored=(16, ("scoring", 14, 16, "teacher")))
+    line = story.publish(1, 10, 18, 18)
+    assert causes(line) == {"generation": 2, "scoring": 6}
+    assert list(line["waited_for"][0].values()) == ["scoring", "judge", "echo", 1, 1, 3.5]
+
+
 def test_waiting_for_a_sampler_that_compiles_is_compile_time(story):
     story.report("sampler", 19, ("compile", 5, 16))
     story.group(10, [("sampler_queue", 10, 17, "no sampler"), ("generation", 17, 18)], step=1)

@@ -14,7 +14,6 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.malformed import DEEP_JSON, damaged, examples, messages
 from tests.support.network import free_address, until
 from tests.support.runs import make_config
-from tunix_broker.monitoring.transcript import transcript
 from tunix_broker.protocol.conversations import Refused, TrainerConversation, WorkerConversation
 from tunix_broker.run import Run
 from tunix_broker.service import serve
@@ -25,6 +24,7 @@ from tunix_common.protos.broker_pb2 import CollectRequest, TrainRequest, WatchRe
 from tunix_common.protos.broker_pb2_grpc import BrokerServiceStub
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
+from tunix_common.transcript import transcript
 
 VOCABULARY = 11
 SPAN = {"name": "step", "start": 1.7e9, "end": 1.7e9 + 1}

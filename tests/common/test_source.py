@@ -42,7 +42,8 @@ import sys, tunix_broker.service, tunix_rollout.service, tunix_environment.servi
 from tunix_common.algorithms.registry import ALGORITHMS, algorithm_of
 from tunix_common.config.train import TrainConfig
 for name in ALGORITHMS:
-    algorithm = algorithm_of(TrainConfig(steps=1, algorithm=name))
+    teacher = "any/any" if name == "distill" else None
+    algorithm = algorithm_of(TrainConfig(steps=1, algorithm=name, teacher=teacher))
     algorithm.check(), algorithm.advantages([0, 1]), algorithm.denominator([1])
 print("jax" in sys.modules)
 """

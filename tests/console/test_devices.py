@@ -15,8 +15,9 @@ import pytest
 from tests.support.machines import T4, gpus, tpus
 from tests.support.runs import make_config, tunixctl, write_run_file
 from tests.support.sizes import write_config
+from tests.support.tiny import write_tokenizer
 from tunix_common.errors import InputError
-from tunix_console.local.accelerators import find_machine
+from tunix_console.local.accelerators import MEMORY_FRACTION, Machine, Unit, find_machine
 from tunix_console.local.devices import choose_devices
 from tunix_console.local.processes import plan_processes
 
@@ -65,6 +66,56 @@ def test_each_process_gets_chips_of_its_own(choose, tmp_path, chips, keys, expec
     assert len(set(given(layout, "TPU_PROCESS_PORT"))) == len(given(layout))
     assert set(given(layout, "JAX_PLATFORMS")) == {"tpu,cpu"}
     assert layout.sampler_settings["tensor_parallel"] == len(given(layout)[1].split(","))
+
+
+def taught(tmp_path, size="Qwen3-1.7B", **train):
+    for folder in (tmp_path / "model", tmp_path / "teacher"):
+        write_tokenizer(folder)
+    return {"algorithm": "distill", "teacher": str(write_config(folder, size)), **train}
+
+
+@pytest.mark.parametrize(
+    ("chips", "size", "replicas", "devices", "expected"),
+    [
+        (8, "Qwen3-8B", 1, "auto", ["0,1,2,3", "4,5", "6,7"]),
+        (8, "Qwen3-8B", 2, "auto", ["0,1,2,3", "4,5", "6", "7"]),
+        (8, "Qwen3-32B", 1, "auto", ["0,1", "2,3", "4,5,6,7"]),
+        (4, "Qwen3-8B", 1, "auto", ["0,1", "2", "3"]),
+        (4, "Qwen3-8B", 1, "shared", ["0,1", "2,3"]),
+        (8, "Qwen3-8B", 3, {"trainer": 2, "sampler": 1, "teacher": 3}, ["0,1", "2", "5", "6", "7"]),
+    ],
+    ids=str,
+)
+def test_teachers_get_chips_of_their_own(
+    choose, tmp_path, chips, size, replicas, devices, expected
+):
+    train = taught(tmp_path, size, teacher_replicas=replicas, **LORA)
+    layout = choose(tpus(tmp_path, "v6e", chips), train=train, devices=devices)
+    processes = plan_processes(choose.config, Path("run.yaml"), [], layout)
+    assert list(filter(None, (p.variables.get("TPU_VISIBLE_CHIPS") for p in processes))) == expected
+    assert sum(process.service == "teacher" for process in processes) == replicas
+
+
+@pytest.mark.parametrize(
+    ("chips", "size", "devices", "cause"),
+    [
+        (1, "Qwen3-1.7B", "auto", "each teacher needs a device of its own"),
+        (4, "Qwen3-32B", "auto", "The teacher does not fit"),
+        (4, "Qwen3-1.7B", {"trainer": 2, "sampler": 2}, "add the teacher's"),
+        (4, "Qwen3-1.7B", {"trainer": 2, "sampler": 2, "teacher": 1}, "the split takes 5"),
+    ],
+    ids=str,
+)
+def test_a_teacher_with_no_room_is_refused(choose, tmp_path, chips, size, devices, cause):
+    with pytest.raises(InputError, match=cause):
+        choose(tpus(tmp_path, "v5e", chips), train=taught(tmp_path, size), devices=devices)
+
+
+def test_a_teacher_takes_a_share_of_the_only_card(choose, tmp_path):
+    card = Machine("cuda", "H100", (Unit("0", 80 * GIB, 80 * GIB),), has_bfloat16=True)
+    layout = choose(card, train=taught(tmp_path, "Qwen3-8B"))
+    ours, theirs = (float(own[MEMORY_FRACTION]) for own in (layout.trainer, *layout.teachers))
+    assert ours + theirs == pytest.approx(0.9, abs=0.002) and 8.2e9 * 2 < theirs * 80 * GIB < 30e9
 
 
 def test_only_trainer_and_samplers_are_started_with_devices(choose, tmp_path):

@@ -60,6 +60,33 @@ def test_what_cannot_work_is_refused_with_the_cause(override, message):
         plan_layout(load_run_file(GKE, [override]))
 
 
+def test_teachers_are_rendered_as_samplers_are(rendered):
+    distill = ("train.algorithm=distill", "train.teacher=Qwen/Qwen3-32B")
+    pods = "deploy.teacher={tpu: v6e, topology: 2x4, replicas: 2, max_replicas: 5}"
+    found = rendered(GKE, *distill, pods)
+    own = {one["kind"]: one for one in named(found, "teacher")}
+    pod, samplers = pod_spec(own["Deployment"]), pod_spec(workload(found, "sampler"))
+    (main,) = pod["containers"]
+    assert main["args"][:2] == ["serve", "teacher"] and "/trainer:" in main["image"]
+    assert main["resources"]["limits"]["google.com/tpu"] == 8
+    assert pod["volumes"] == samplers["volumes"] and named(found, pod["serviceAccountName"])
+    assert own["Deployment"]["metadata"]["annotations"][REPLICAS] == "2"
+    scaler = own["HorizontalPodAutoscaler"]["spec"]
+    assert (scaler["scaleTargetRef"]["name"], scaler["maxReplicas"]) == ("teacher", 5)
+    labels = own["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    policy = own["NetworkPolicy"]["spec"]
+    assert labels == own["Service"]["spec"]["selector"] | policy["podSelector"]["matchLabels"]
+    assert policy["ingress"][0]["from"] == [
+        {"podSelector": {"matchLabels": {objects.ROLE: "rollout"}}}
+    ]
+    network = yaml.safe_load(only(found, "ConfigMap")["data"]["run.yaml"])["network"]
+    assert network["teachers"] == "teacher:7400"
+
+    by_default = pod_spec(workload(rendered(GKE, *distill), "teacher"))
+    assert by_default["nodeSelector"].items() <= samplers["nodeSelector"].items()
+    assert not named(rendered(GKE), "teacher")
+
+
 def deployed_episodes(*overrides):
     keys, config = read_run_file(GKE, overrides)
     return yaml.safe_load(deployed_run_file(keys, config, plan_layout(config)))["episodes"]

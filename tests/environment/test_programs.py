@@ -13,11 +13,11 @@ import pytest
 from tests.support.network import until
 from tests.support.scripted import config_for
 from tunix_broker.monitoring.intervals import flatten, seconds_by_cause
-from tunix_broker.monitoring.transcript import transcript
-from tunix_broker.store.episodes import conversation_of
 from tunix_common.environments import ProgramEnvironment
 from tunix_common.environments.program import MAX_OUTPUT_BYTES, call_program
+from tunix_common.episode_json import conversation_of
 from tunix_common.errors import InputError
+from tunix_common.transcript import transcript
 from tunix_environment.loading import load_environment
 
 LENGTH = {"reward_fn": f"{__name__}:length"}

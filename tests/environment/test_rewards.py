@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from tests.support.scripted import TOOL_AGENT, reference
+from tests.support.runs import make_config
+from tests.support.scripted import TOOL_AGENT, play_episode, reference
 from tunix_common.environments import BaseTaskEnv, EnvStepResult, TaskEnvironment, ToolEnvironment
 
 RELEASE = threading.Event()
@@ -150,3 +151,17 @@ def test_a_reward_function_may_be_a_method():
             return len(action)
 
     assert SelfGrading({}).step("abc")[1] == 3
+
+
+@pytest.mark.parametrize(
+    ("judge", "train"), [("judge.py:rank", {}), (None, {"algorithm": "distill", "teacher": "a/b"})]
+)
+async def test_with_a_judge_or_a_teacher_a_built_in_class_needs_no_reward(
+    tmp_path, speller, judge, train
+):
+    environment = {"class": "tunix_common.environments:TaskEnvironment", "judge": judge}
+    config = make_config(
+        tmp_path, "no/model", environment=environment, train=train, rollout={"max_turn_tokens": 8}
+    )
+    played = await play_episode(config, speller, ["A"], {"question": "Q"})
+    assert (played.status, played.reward) == ("completed", 0)

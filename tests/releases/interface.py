@@ -133,6 +133,8 @@ def _train(**keys):
     """The `train` section as a run gets it."""
     environment = {"name": "any", "class": "any:Any", "tasks": "any.jsonl"}
     rest = {"model": "any/any", "run_dir": "any", "environments": [environment]}
+    if keys.get("algorithm") == "distill":
+        keys["teacher"] = "any/any"
     return RunConfig.model_validate(rest | {"train": {"steps": 1} | keys}).train
 
 

@@ -10,6 +10,7 @@ from tunix_common.protos.broker_pb2 import (
     Bucket,
     CollectRequest,
     Consumed,
+    Scores,
     StepApplied,
     Submit,
     TrainerHello,
@@ -34,7 +35,8 @@ class HandBroker:
         hello = TrainerHello(trainer="t", buckets=buckets, **hello)
         self._hear(self._trainer, TrainRequest(hello=hello))
         self.to_trainer.clear()
-        self._hear(self._worker, CollectRequest(status=WorkerStatus(worker="w", capacity=10_000)))
+        status = WorkerStatus(worker="w", capacity=10_000, scorers=config.scorers)
+        self._hear(self._worker, CollectRequest(status=status))
 
     def _to_worker(self, response):
         if response.HasField("lease"):
@@ -47,6 +49,11 @@ class HandBroker:
     def submit(self, episode):
         submit = Submit(lease=self.leases[episode.group].hold.number, episode=episode)
         self._hear(self._worker, CollectRequest(submit=submit))
+
+    def score(self, group, **scores):
+        self._hear(
+            self._worker, CollectRequest(scores=Scores(hold=self.leases[group].hold, **scores))
+        )
 
     def finish(self, group, rewards):
         for index, reward in enumerate(rewards):

@@ -19,3 +19,11 @@ class Echo(BaseTaskEnv):
         if self.step_count == 1:
             return EnvStepResult(self.letter, 0.0, False)
         return EnvStepResult("", float(action == self.letter), True)
+
+
+class UnpaidEcho(Echo):
+    """It pays nothing, so only a judge or a teacher can tell what is right."""
+
+    def _step_impl(self, action):
+        result = super()._step_impl(action)
+        return EnvStepResult(result.observation, 0.0, result.done)

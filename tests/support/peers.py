@@ -13,6 +13,7 @@ from tunix_common.protos.broker_pb2 import (
     Checkpoint,
     CollectRequest,
     Consumed,
+    Scores,
     StepApplied,
     Submit,
     TrainerHello,
@@ -59,7 +60,8 @@ class Worker:
 
     def connect(self):
         self._conversation = WorkerConversation(self._broker.run, self._receive)
-        self.report(holds=[lease.hold for lease in self.leases.values()])
+        holds = [lease.hold for lease in self.leases.values()]
+        self.report(holds=holds, scorers=self._broker.config.scorers)
 
     def hang_up(self):
         self._conversation.hang_up()
@@ -71,6 +73,11 @@ class Worker:
         """Returns why it was refused, or nothing."""
         episode = make_episode(lease.hold.group, index, reward, version=lease.version)
         self._say(submit=Submit(lease=lease.hold.number, episode=episode))
+        return self.receipts[-1].refusal
+
+    def score(self, group, **scores):
+        """Returns why they were refused, or nothing."""
+        self._say(scores=Scores(hold=self.leases.pop(group).hold, **scores))
         return self.receipts[-1].refusal
 
     def lose_host(self, lease):

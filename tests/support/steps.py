@@ -10,6 +10,7 @@ from tests.support.broker import HandBroker
 from tests.support.episodes import make_episode, make_segment
 from tests.support.papers import Sample
 from tests.support.runs import make_config
+from tunix_common.rpc.arrays import pack_floats
 
 GROUP_SIZE, LONGEST, TEMPERATURE = 4, 48, 0.7
 
@@ -90,8 +91,11 @@ def draw_step(seed, logprobs, groups=3):
     ]
 
 
-def micro_batches(model, train, groups, buckets, *, places=None, eager=False):
-    """Returns them and the denominator. With `eager`, the trainer asks after each group."""
+def micro_batches(model, train, groups, buckets, *, places=None, eager=False, teacher=None):
+    """Returns them and the denominator. With `eager`, the trainer asks after each group.
+
+    `teacher` gives a logprob for each token of a segment.
+    """
     with tempfile.TemporaryDirectory() as folder:
         broker = HandBroker(step_config(Path(folder), model, train, places or len(groups)), buckets)
         batches = []
@@ -100,6 +104,10 @@ def micro_batches(model, train, groups, buckets, *, places=None, eager=False):
                 parts = zip(played.segments, played.split(played.recorded), strict=True)
                 segments = [make_segment(*segment, logprobs) for segment, logprobs in parts]
                 broker.submit(make_episode(number, index, played.reward, segments))
+            if teacher:
+                parts = [segment for played in group for segment in played.segments]
+                logprobs = [pack_floats(teacher(tokens)[mask]) for tokens, mask in parts]
+                broker.score(number, teacher_logprobs=logprobs)
             if eager or number == len(groups) - 1:
                 taken, close = broker.take()
                 batches += taken

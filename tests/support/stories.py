@@ -35,9 +35,20 @@ class Story:
         self._groups = 0
 
     def group(
-        self, started, *episodes, step=None, state="finished", name=None, version=0, **fields
+        self,
+        started,
+        *episodes,
+        step=None,
+        state="finished",
+        name=None,
+        version=0,
+        scored=None,
+        **fields,
     ):
-        """Each episode is a list of spans. `fields` are set on all of them."""
+        """Each episode is a list of spans. `fields` are set on all of them.
+
+        `scored` is when its scoring ended, and the spans of that.
+        """
         self._groups += 1
         name = name or self.config.environments[0].name
         with at(started):
@@ -48,6 +59,12 @@ class Story:
             with at(ended := max(entry[2] for entry in entries)):
                 self.store.add_episode(episode)
         advantages = {index: index % 2 - 0.5 for index in range(len(episodes))} if step else {}
+        if scored:
+            ended, *entries = scored
+            self.store.begin_scoring(self._groups)
+            for id, episode in self.store.graded_episodes(self._groups).items():
+                episode.spans.extend(spans(*entries))
+                self.store.replace_episode(id, episode)
         with at(ended):
             self.store.end_group(self._groups, state, advantages)
         if step:

@@ -101,9 +101,6 @@ class Algorithm(abc.ABC):
     )
     """The trainer itself reads these three. A subclass adds its own to them."""
 
-    compares_episodes: ClassVar[bool] = False
-    """Whether an episode's baseline comes from its group, so that one alone teaches nothing."""
-
     def __init__(self, train: TrainConfig) -> None:
         self.train = train
 
@@ -116,6 +113,11 @@ class Algorithm(abc.ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raises InputError before the run starts, if the broker's methods could not work."""
+
+    @property
+    def compares_episodes(self) -> bool:
+        """Whether an episode's baseline comes from its group, so that one alone teaches nothing."""
+        return False
 
     @property
     def reads_episodes(self) -> bool:

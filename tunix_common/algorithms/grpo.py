@@ -44,7 +44,6 @@ class Grpo(Algorithm):
         "gspo": {"ratio": "episode"},
     }
     columns = (*Algorithm.columns, Column("advantages", SegmentTargets.advantages))
-    compares_episodes = True
 
     def __init__(self, train: TrainConfig) -> None:
         super().__init__(train)
@@ -72,6 +71,10 @@ class Grpo(Algorithm):
     def check(self) -> None:
         for function in (self._advantage, self._filter, self._aggregation):
             function.load_without_jax()
+
+    @property
+    def compares_episodes(self) -> bool:
+        return True
 
     @property
     def reads_episodes(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tunix_common.algorithms.base import Algorithm
+from tunix_common.algorithms.distill import Distill
 from tunix_common.algorithms.grpo import Grpo
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def _by_name(*classes: type[Algorithm]) -> dict[str, type[Algorithm]]:
     return named
 
 
-ALGORITHMS = _by_name(Grpo)
+ALGORITHMS = _by_name(Grpo, Distill)
 
 
 def algorithm_of(train: "TrainConfig") -> Algorithm:

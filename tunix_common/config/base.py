@@ -14,6 +14,9 @@ from pydantic import (
     field_validator,
 )
 
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+"""The pattern of a model's name on the Hugging Face Hub."""
+
 
 class Section(BaseModel):
     """The base class of every part of the run file. It is immutable, and refuses unknown keys.
@@ -67,7 +70,7 @@ def _location(value: Any, info: ValidationInfo) -> Any:
     return value if isinstance(value, str) and "://" in value else str(_path(value, info))
 
 
-def _reference(value: Any, info: ValidationInfo) -> str:
+def absolute_reference(value: Any, info: ValidationInfo) -> str:
     source, _, name = str(value).rpartition(":")
     if not source or not name.isidentifier():
         raise ValueError(f"expected `file.py:Name` or `package.module:Name`, found `{value}`")
@@ -91,7 +94,7 @@ def _address(value: Any) -> str:
 LocalPath = Annotated[Path, BeforeValidator(_path)]
 Location = Annotated[str, BeforeValidator(_location)]
 """A local path, or a URL such as `gs://bucket/folder`."""
-Reference = Annotated[str, BeforeValidator(_reference)]
+Reference = Annotated[str, BeforeValidator(absolute_reference)]
 """`file.py:Name` or `package.module:Name`."""
 Address = Annotated[str, BeforeValidator(_address)]
 Addresses = Annotated[list[str], BeforeValidator(_addresses)]

@@ -22,6 +22,7 @@ OPERATIONAL = {
     "train.remat",
     "train.libtpu_flags",
     "train.hosts",
+    "train.teacher_replicas",
     "train.filter_patience",
 }
 """These say when and where steps are computed, not what they compute."""

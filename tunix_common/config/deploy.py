@@ -95,7 +95,7 @@ class OnTpu(Pods):
 
 
 class SamplerPods(Replicated, OnTpu):
-    """`deploy.sampler`. Each replica has a TPU slice of its own, of one VM."""
+    """`deploy.sampler` or `deploy.teacher`. Each replica has a TPU slice of its own, of one VM."""
 
 
 class TrainerPods(OnTpu):
@@ -136,4 +136,6 @@ class DeployConfig(Section):
     rollout: Replicated = Replicated()
     environment: EnvironmentPods = EnvironmentPods()
     sampler: SamplerPods = SamplerPods()
+    teacher: SamplerPods = SamplerPods()
+    """For `train.teacher`. By default each has a slice of the same shape as a sampler's."""
     trainer: TrainerPods = TrainerPods()

@@ -14,6 +14,8 @@ class DeviceSplit(Section):
     """The trainer's."""
     sampler: PositiveInt
     """The samplers', in all. `sampler.replicas` divide them evenly."""
+    teacher: PositiveInt | None = None
+    """The teachers', in all. `train.teacher_replicas` divide them evenly."""
 
 
 def _word_or_split(value: Any) -> Any:

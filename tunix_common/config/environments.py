@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -13,8 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from tunix_common.config.base import Addresses, Reference, Section, resolve
+from tunix_common.config.base import Addresses, Reference, Section, absolute_reference, resolve
 from tunix_common.config.credentials import Credentials
+from tunix_common.config.pipeline import ApiConfig
 from tunix_common.config.tasks import TaskSource
 from tunix_common.user_code.loading import map_references
 
@@ -50,6 +53,29 @@ class EnvironmentLimits(Section):
     """For this environment, in place of the run's `rollout.episode_timeout`."""
 
 
+class RubricConfig(ApiConfig):
+    """An environment's `judge` as a mapping: a model behind an API, and what it should look for."""
+
+    rubric: str = Field(pattern=r"\S")
+    """What makes an episode good, in plain words."""
+    task_columns: list[str] = Field(default_factory=list)
+    """Columns of the task that it is shown too, such as a reference answer."""
+    max_tokens: PositiveInt = 4096
+    """The most tokens in its answer, reasoning included."""
+    temperature: NonNegativeFloat | None = None
+    """By default, the server's."""
+
+    @property
+    def sampling_keys(self) -> dict[str, Any]:
+        return self.model_dump(include={"temperature"}, exclude_none=True)
+
+
+def _function_or_rubric(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, dict):
+        return RubricConfig.model_validate(value, context=info.context)
+    return value if isinstance(value, RubricConfig | None) else absolute_reference(value, info)
+
+
 class EnvironmentConfig(Section):
     """One item of `environments`: what is played, by which agent, and on which tasks.
 
@@ -77,6 +103,9 @@ class EnvironmentConfig(Section):
     """The training tasks."""
     eval_tasks: TaskSource | None = None
     """Held-out tasks, scored before and after training."""
+    judge: Annotated[str | RubricConfig | None, BeforeValidator(_function_or_rubric)] = None
+    """[Scores a group's episodes together](judges.md), and adds to their rewards: a function, as in
+    `judge.py:rank`, or a model behind an OpenAI-compatible API, with the keys below."""
     weight: PositiveFloat = 1
     """Its share of the groups, relative to the other environments."""
     rollout: EnvironmentLimits = EnvironmentLimits()
@@ -87,6 +116,7 @@ class EnvironmentConfig(Section):
     for a [program](programs.md) that has a `command` or a `sandbox`."""
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _has_teacher: bool = PrivateAttr(default=False)
 
     def model_post_init(self, context: Any) -> None:
         if context:
@@ -96,6 +126,11 @@ class EnvironmentConfig(Section):
     def folder(self) -> Path:
         """The run file's, in which a program starts."""
         return self._folder
+
+    @property
+    def needs_reward(self) -> bool:
+        """Whether its own reward is all that there is to learn from."""
+        return not (self.judge or self._has_teacher)
 
     @property
     def capacity(self) -> int:

@@ -15,13 +15,15 @@ class NetworkConfig(Section):
     """The `network` section: the services' addresses, and the credentials between them."""
 
     broker: Address = "127.0.0.1:7400"
-    """The broker's address. `tunixctl train` chooses this and the next four itself."""
+    """The broker's address. `tunixctl train` chooses this and the next five itself."""
     trainer: Address = "127.0.0.1:7401"
     """The trainer's address. With several `train.hosts`, that of host 0."""
     coordinator: Address | None = None
     """Where the trainer's hosts meet, for `jax.distributed`. By default, port 8476 of `trainer`."""
     samplers: Addresses = Field(default_factory=lambda: ["127.0.0.1:7402"])
     """The samplers' addresses."""
+    teachers: Addresses = Field(default_factory=lambda: ["127.0.0.1:7404"])
+    """The teachers' addresses, in a run that has `train.teacher`."""
     environments: dict[str, Addresses] = Field(default_factory=dict)
     """The hosts of each environment that has a `class`. By default, loopback from port 7410 up."""
     token_file: LocalPath | None = None

@@ -82,7 +82,7 @@ class PipelineConfig(Section):
 
 
 class ApiConfig(Section):
-    """`eval.api`: a model behind an OpenAI-compatible API."""
+    """A model behind an OpenAI-compatible API: `eval.api`, or a judge."""
 
     url: str
     """Its base URL, to which `/chat/completions` is added."""

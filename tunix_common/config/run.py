@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from tunix_common.config.base import LocalPath, Section, resolve
+from tunix_common.config.base import HUB_NAME, LocalPath, Section, resolve
 from tunix_common.config.credentials import Credentials
 from tunix_common.config.deploy import DeployConfig
 from tunix_common.config.devices import Devices
@@ -63,11 +63,15 @@ class RunConfig(Section):
         if folder.is_dir():
             return str(folder)
         name, at, commit = model.partition("@")
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if not re.fullmatch(HUB_NAME, name):
             raise ValueError(f"the folder {folder} does not exist")
         if at and not re.fullmatch("[0-9a-f]{40}", commit):
             raise ValueError(f"after the `@`, expected a commit's 40 digits, found `{commit}`")
         return model
+
+    def model_post_init(self, context: Any) -> None:
+        for environment in self.environments:
+            environment._has_teacher = self.train.teacher is not None
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -116,6 +120,17 @@ class RunConfig(Section):
         return Credentials(
             token_file=token_file, tls=True, ca=tls.ca, server_name=tls.server_name, **own
         )
+
+    @property
+    def teacher(self) -> str | None:
+        """`train.teacher`, unless the run only evaluates, and so needs none."""
+        return None if self.train.steps == 0 else self.train.teacher
+
+    @property
+    def scorers(self) -> list[str]:
+        """The run's judges and its teacher. A rollout worker must have all of the broker's."""
+        judges = [f"judge for `{e.name}`" for e in self.environments if e.judge]
+        return [*judges, "teacher"] if self.teacher else judges
 
     def environment(self, name: str) -> EnvironmentConfig:
         return {environment.name: environment for environment in self.environments}[name]

@@ -6,17 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     WrapValidator,
     model_validator,
 )
 
 from tunix_common.algorithms.registry import ALGORITHMS
-from tunix_common.config.base import Location, Reference, Section
+from tunix_common.config.base import HUB_NAME, Location, Reference, Section, resolve
 from tunix_common.config.lora import LoraConfig
 
 
@@ -38,6 +40,15 @@ def _as_flag(text: str) -> str:
     if not re.fullmatch(r"--\w+(=\S*)?", text):
         raise ValueError(f"expected one flag with no spaces, as in `--name=value`, found `{text}`")
     return text
+
+
+def _folder_or_name(teacher: Any, info: ValidationInfo) -> Any:
+    """The folder need not exist: a run is replayed and exported without its teacher."""
+    if not isinstance(teacher, str):
+        return teacher
+    folder = resolve(teacher, info)
+    is_name = re.fullmatch(f"{HUB_NAME}(@[0-9a-f]{{40}})?", teacher) and not folder.is_dir()
+    return teacher if is_name else str(folder)
 
 
 class MeshConfig(Section):
@@ -77,6 +88,12 @@ class TrainConfig(Section):
     """Stop once so many groups in a row are filtered. By default 16 steps' worth, and at least 64."""
     kl: NonNegativeFloat = 0
     """The weight of a KL term that holds the policy near the starting model."""
+    teacher: Annotated[str | None, BeforeValidator(_folder_or_name)] = None
+    """For `distill`: [the model to learn from](distillation.md), as a name on the Hub or a folder."""
+    teacher_replicas: PositiveInt = 1
+    """How many teachers to start."""
+    reward_weight: NonNegativeFloat = 0
+    """For `distill`: how much of the rewards' advantage is added to the teacher's."""
     lora: LoraConfig | None = None
     """Train a low-rank adapter, and leave the model's own weights as they are."""
     learning_rate: NonNegativeFloat = 1e-6
@@ -134,6 +151,15 @@ class TrainConfig(Section):
         # Written down, so that a resumed run knows that raising `steps` has changed its rates.
         rest = max((self.steps or 0) - self.warmup_steps, 1)
         object.__setattr__(self, "decay_steps", self.decay_steps or rest)
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_teacher_to_distill(self) -> Self:
+        if self.algorithm == "distill" and not self.teacher:
+            raise ValueError("`algorithm: distill` needs a `teacher`: a model's name or its folder")
+        if self.algorithm != "distill" and (self.teacher or self.reward_weight):
+            key = "teacher" if self.teacher else "reward_weight"
+            raise ValueError(f"`{key}` is for `algorithm: distill`, and not `{self.algorithm}`")
         return self
 
     @model_validator(mode="after")

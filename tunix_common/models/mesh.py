@@ -56,6 +56,13 @@ def sampler_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
     return MeshShape(1, 1, tensor)
 
 
+def teacher_mesh(model: ModelConfig, devices: int) -> MeshShape:
+    """As many devices as the model allows compute one row. The weights are split over the rest too."""
+    tensor = math.gcd(devices, largest_tensor_axis(model))
+    fsdp = math.gcd(devices // tensor, model.width)
+    return MeshShape(devices // tensor // fsdp, fsdp, tensor)
+
+
 def largest_tensor_axis(model: ModelConfig) -> int:
     """The largest `tensor` axis that the model allows. The valid sizes are its divisors."""
     return math.gcd(*_split_by_tensor(model).values())

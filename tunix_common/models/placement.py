@@ -21,7 +21,7 @@ from jax.stages import Lowered, Wrapped
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.gpus import Gpu
-from tunix_common.models.mesh import MeshShape, sampler_mesh, trainer_mesh
+from tunix_common.models.mesh import MeshShape, sampler_mesh, teacher_mesh, trainer_mesh
 from tunix_common.models.parameters import row_of
 from tunix_common.models.slices import CHIPS, Chip
 
@@ -200,6 +200,15 @@ def sampler_placement(
 ) -> Placement:
     shape = sampler_mesh(config, model, len(devices))
     return _placement(config, shape, devices[: shape.tensor], stands_in_for)
+
+
+def teacher_placement(
+    config: RunConfig,
+    model: ModelConfig,
+    devices: Sequence[Any],
+    stands_in_for: Chip | Gpu | None = None,
+) -> Placement:
+    return _placement(config, teacher_mesh(model, len(devices)), devices, stands_in_for)
 
 
 def _placement(

@@ -9,17 +9,19 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class CollectRequest(_message.Message):
-    __slots__ = ("status", "submit", "lost_host")
+    __slots__ = ("status", "submit", "lost_host", "scores")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     LOST_HOST_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     status: WorkerStatus
     submit: Submit
     lost_host: Hold
-    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., lost_host: _Optional[_Union[Hold, _Mapping]] = ...) -> None: ...
+    scores: Scores
+    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., lost_host: _Optional[_Union[Hold, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker", "capacity", "holds", "sampler_load", "no_sampler", "absent_environments", "leaving", "sampling", "environments")
+    __slots__ = ("worker", "capacity", "holds", "sampler_load", "no_sampler", "absent_environments", "leaving", "sampling", "environments", "scorers", "no_teacher")
     class SamplingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +38,8 @@ class WorkerStatus(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
+    SCORERS_FIELD_NUMBER: _ClassVar[int]
+    NO_TEACHER_FIELD_NUMBER: _ClassVar[int]
     worker: str
     capacity: int
     holds: _containers.RepeatedCompositeFieldContainer[Hold]
@@ -45,7 +49,9 @@ class WorkerStatus(_message.Message):
     leaving: bool
     sampling: _containers.ScalarMap[str, str]
     environments: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, worker: _Optional[str] = ..., capacity: _Optional[int] = ..., holds: _Optional[_Iterable[_Union[Hold, _Mapping]]] = ..., sampler_load: _Optional[float] = ..., no_sampler: _Optional[bool] = ..., absent_environments: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., sampling: _Optional[_Mapping[str, str]] = ..., environments: _Optional[_Iterable[str]] = ...) -> None: ...
+    scorers: _containers.RepeatedScalarFieldContainer[str]
+    no_teacher: bool
+    def __init__(self, worker: _Optional[str] = ..., capacity: _Optional[int] = ..., holds: _Optional[_Iterable[_Union[Hold, _Mapping]]] = ..., sampler_load: _Optional[float] = ..., no_sampler: _Optional[bool] = ..., absent_environments: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., sampling: _Optional[_Mapping[str, str]] = ..., environments: _Optional[_Iterable[str]] = ..., scorers: _Optional[_Iterable[str]] = ..., no_teacher: _Optional[bool] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("group", "number")
@@ -74,7 +80,7 @@ class CollectResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., revoke: _Optional[_Union[Hold, _Mapping]] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("hold", "indices", "environment", "task_json", "seed", "version", "evaluation", "suspect")
+    __slots__ = ("hold", "indices", "environment", "task_json", "seed", "version", "evaluation", "suspect", "scoring")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +89,7 @@ class Lease(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
     hold: Hold
     indices: _containers.RepeatedScalarFieldContainer[int]
     environment: str
@@ -91,7 +98,32 @@ class Lease(_message.Message):
     version: int
     evaluation: bool
     suspect: bool
-    def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., indices: _Optional[_Iterable[int]] = ..., environment: _Optional[str] = ..., task_json: _Optional[str] = ..., seed: _Optional[int] = ..., version: _Optional[int] = ..., evaluation: _Optional[bool] = ..., suspect: _Optional[bool] = ...) -> None: ...
+    scoring: ScoringOrder
+    def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., indices: _Optional[_Iterable[int]] = ..., environment: _Optional[str] = ..., task_json: _Optional[str] = ..., seed: _Optional[int] = ..., version: _Optional[int] = ..., evaluation: _Optional[bool] = ..., suspect: _Optional[bool] = ..., scoring: _Optional[_Union[ScoringOrder, _Mapping]] = ...) -> None: ...
+
+class ScoringOrder(_message.Message):
+    __slots__ = ("episodes", "judge", "teacher")
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    JUDGE_FIELD_NUMBER: _ClassVar[int]
+    TEACHER_FIELD_NUMBER: _ClassVar[int]
+    episodes: _containers.RepeatedCompositeFieldContainer[_episode_pb2.Episode]
+    judge: bool
+    teacher: bool
+    def __init__(self, episodes: _Optional[_Iterable[_Union[_episode_pb2.Episode, _Mapping]]] = ..., judge: _Optional[bool] = ..., teacher: _Optional[bool] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("hold", "rewards", "teacher_logprobs", "error", "spans")
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    TEACHER_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    hold: Hold
+    rewards: _containers.RepeatedScalarFieldContainer[float]
+    teacher_logprobs: _containers.RepeatedScalarFieldContainer[bytes]
+    error: str
+    spans: _containers.RepeatedCompositeFieldContainer[_episode_pb2.Span]
+    def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., rewards: _Optional[_Iterable[float]] = ..., teacher_logprobs: _Optional[_Iterable[bytes]] = ..., error: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[_episode_pb2.Span, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("hold", "index", "refusal")

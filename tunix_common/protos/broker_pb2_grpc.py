@@ -54,6 +54,7 @@ class BrokerServiceServicer:
         """A rollout worker's connection. The worker sends WorkerStatus first and then about twice a second,
         and a Submit for each finished episode. The broker sends Leases, one Receipt for each Submit, and
         Revokes. Leases outlive the stream: they expire when their worker has been silent for too long.
+        A Lease with `scoring` is answered with one Scores, which gets a Receipt too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

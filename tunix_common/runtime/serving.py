@@ -69,7 +69,7 @@ def run_service(
     address = listen or _own_address(config, service, name)
     serve = load(name)
     outages.never_give_up()
-    if service in ("rollout", "sampler", "trainer"):
+    if service in ("rollout", "sampler", "trainer", "teacher"):
         config = asyncio.run(with_brokers_model(config))
 
     async def watch(server: Server) -> None:
@@ -106,6 +106,7 @@ def _own_address(config: RunConfig, service: str, name: str | None) -> str:
         "broker": network.broker,
         "trainer": network.trainer,
         "sampler": network.samplers[0],
+        "teacher": network.teachers[0],
     }
     return addresses.get(service, _ROLLOUT_ADDRESS)
 
@@ -166,7 +167,7 @@ async def observed(
         return
     if service == "rollout":
         recorder.gauge(Gauge.OPEN_EPISODES, lambda: len(notes.episodes))
-    if service in ("trainer", "sampler"):
+    if service in ("trainer", "sampler", "teacher"):
         _offer_profiles(config, service, server, notes)
         duty_cycle.watch_duty_cycle(notes)
     identity = telemetry_pb2.ReportRequest(

@@ -11,6 +11,7 @@ class Cause(enum.StrEnum):
 
     ENVIRONMENT = "environment"
     REWARD = "reward"
+    SCORING = "scoring"
     SAMPLER_QUEUE = "sampler_queue"
     GENERATION = "generation"
     WEIGHTS = "weights"
@@ -37,6 +38,8 @@ class SpanName(enum.StrEnum):
 class Detail(enum.StrEnum):
     """Details of spans that change the broker's account or its advice."""
 
+    JUDGE = "judge"
+    TEACHER = "teacher"
     NO_REPLICA = "no replica"
     NO_SAMPLER = "no sampler"
     NO_TRAINER = "no trainer"

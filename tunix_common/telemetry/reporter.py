@@ -22,7 +22,14 @@ from tunix_common.telemetry.recorder import Recorder
 
 # Waking up to report is most of telemetry's cost, so reports are rare. A sampler's are the most
 # frequent, because only they feed a step's metrics.
-_REPORT_SECONDS = {"sampler": 1, "trainer": 2, "rollout": 2, "broker": 5, "environment": 5}
+_REPORT_SECONDS = {
+    "sampler": 1,
+    "teacher": 2,
+    "trainer": 2,
+    "rollout": 2,
+    "broker": 5,
+    "environment": 5,
+}
 _MAX_EPISODES = 256
 _log = logging.getLogger(__name__)
 

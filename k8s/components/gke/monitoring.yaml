@@ -5,7 +5,7 @@ metadata:
 spec:
   selector:
     matchExpressions:
-      - {key: tunix-platform/role, operator: In, values: [broker, rollout, environment, sampler, trainer]}
+      - {key: tunix-platform/role, operator: In, values: [broker, rollout, environment, sampler, teacher, trainer]}
   endpoints:
     - {port: metrics, interval: 15s}
 ---

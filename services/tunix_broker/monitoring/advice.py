@@ -11,6 +11,7 @@ _LEAST_SILENCE_SECONDS = 15
 _SUBJECTS = {
     Cause.ENVIRONMENT: "environments",
     Cause.REWARD: "rewards",
+    Cause.SCORING: "groups to be scored",
     Cause.SAMPLER_QUEUE: "a place in a sampler",
     Cause.GENERATION: "generation",
     Cause.WEIGHTS: "the weights to reach the samplers",
@@ -65,6 +66,8 @@ def _trouble(recent: Mapping[str, Any] | None, situation: Mapping[str, Any]) -> 
             f"A service keeps being lost, so {suspects} groups are being played apart to find the "
             "task that causes it: see the logs of the environment hosts and the rollout workers."
         )
+    if situation.get("no_teacher"):
+        return "No teacher is ready: see its log, or on Kubernetes start its Deployment."
     silence = situation.get("trainer_silent_seconds", 0)
     if recent:
         step_seconds = recent["seconds"] / (recent["last_step"] - recent["first_step"] + 1)
@@ -87,6 +90,8 @@ def _absent(situation: Mapping[str, Any], environments: Sequence[str]) -> str | 
 
 
 def _culprit(cause: str, wait: Mapping[str, Any]) -> str:
+    if cause == Cause.SCORING and wait.get("detail") == Detail.JUDGE:
+        return f", most of all by the judge of `{wait['environment']}`"
     if cause not in (Cause.ENVIRONMENT, Cause.REWARD) or not wait:
         return ""
     environment, detail = wait["environment"], wait["detail"]
@@ -112,6 +117,10 @@ def _what_to_scale(
         for replica in situation["replicas"]
         if replica["cpu"] >= _SATURATED
     )
+    if cause == Cause.SCORING and wait.get("detail") == Detail.TEACHER:
+        return "scale the teacher Deployment"
+    if cause == Cause.SCORING and wait.get("detail") == Detail.JUDGE:
+        return "judge more groups at once, with a higher `pipeline.max_staleness` or `max_calls`"
     if cause == Cause.SAMPLER_QUEUE or (
         cause == Cause.GENERATION and (recent["sampler_busy"] or 0) >= _SATURATED
     ):

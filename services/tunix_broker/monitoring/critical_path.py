@@ -4,7 +4,7 @@ The awaited episode is the one whose end let the step close: no other could have
 sooner. Before its group started, the step waited for whatever kept that group from starting.
 """
 
-from tunix_broker.monitoring.intervals import Stretch, clip, flatten
+from tunix_broker.monitoring.intervals import Stretch, clip, explain, flatten
 from tunix_broker.store.records import Row
 from tunix_broker.store.run_store import RunStore
 from tunix_common.telemetry.names import Cause
@@ -46,7 +46,13 @@ def _last_published(store: RunStore, version: int, before: float) -> float:
 
 
 def _activity(store: RunStore, row: Row) -> list[Stretch]:
+    stretches = flatten(store.spans(row["id"]))
+    if row["is_scored"]:
+        # A scoring that waited for a worker, or was lost with one, has left no span.
+        scoring = Stretch(row["played"], row["ended"], Cause.SCORING)
+        after = explain([(scoring.start, scoring.end)], stretches, [scoring])
+        stretches = clip(stretches, 0, scoring.start) + after
     return [
         stretch._replace(environment=row["environment"], group=row["group_id"], episode=row["idx"])
-        for stretch in flatten(store.spans(row["id"]))
+        for stretch in stretches
     ]

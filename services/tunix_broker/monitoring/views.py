@@ -14,12 +14,13 @@ import pydantic
 
 from tunix_broker.monitoring.intervals import flatten
 from tunix_broker.monitoring.status import read_status
-from tunix_broker.monitoring.transcript import transcript
-from tunix_broker.store.episodes import contents_of, conversation_of, read_episodes
+from tunix_broker.store.episodes import contents_of, read_episodes
 from tunix_broker.store.reports import Order, Split
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.store.span_store import read_spans
+from tunix_common.episode_json import conversation_of
 from tunix_common.errors import InputError
+from tunix_common.transcript import transcript
 
 Item = dict[str, Any]
 Number = Annotated[int, pydantic.Field(ge=0, lt=2**62)]

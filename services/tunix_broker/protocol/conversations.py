@@ -11,18 +11,21 @@ import grpc
 
 from tunix_broker.protocol.validation import (
     find_fault,
+    find_scores_fault,
     find_status_fault,
     find_trainer_fault,
     find_worker_mismatch,
 )
 from tunix_broker.run import Run
 from tunix_broker.scheduling.leases import Send
+from tunix_broker.store.records import Group
 from tunix_broker.training.feed import TrainerLink
 from tunix_common.protos.broker_pb2 import (
     CollectRequest,
     CollectResponse,
     Hold,
     Receipt,
+    Scores,
     Submit,
     TrainerHello,
     TrainRequest,
@@ -54,7 +57,7 @@ class Superseded(Refused):
 
 
 class WorkerConversation:
-    """One `Collect` stream. The worker reports its status and submits episodes, and is sent leases."""
+    """One `Collect` stream. The worker reports its status, episodes and scores, and is sent leases."""
 
     def __init__(self, run: Run, send: Send) -> None:
         self._run = run
@@ -86,6 +89,8 @@ class WorkerConversation:
         worker.mark_alive()
         if request.HasField("submit"):
             self._send(CollectResponse(receipt=self._receive(request.submit)))
+        elif request.HasField("scores"):
+            self._send(CollectResponse(receipt=self._receive_scores(request.scores)))
         elif request.HasField("lost_host"):
             self._leases.lose_host(self._worker, request.lost_host)
         else:
@@ -110,11 +115,34 @@ class WorkerConversation:
         ):
             _log.warning("refused episode %d of group %d: %s", episode.index, group.id, fault)
             receipt.refusal = fault
-            group.refusals += 1
-            self._leases.release(group, lost=False)
+            self._lease_again(group)
         else:
             run.dispatcher.add_episode(group, episode)
         return receipt
+
+    def _receive_scores(self, scores: Scores) -> Receipt:
+        """Stores them if they are sound, and made under their group's current lease."""
+        run, receipt = self._run, Receipt(hold=scores.hold)
+        group = self._leases.groups.get(scores.hold.group)
+        if group is None:
+            return receipt
+        if not group.is_played or (group.worker, group.lease) != (self._worker, scores.hold.number):
+            receipt.refusal = "it holds no lease to score that group"
+            return receipt
+        episodes = run.store.graded_episodes(group.id)
+        if fault := find_scores_fault(
+            scores, run.dispatcher.scoring_order(group), episodes.values()
+        ):
+            _log.warning("refused the scores of group %d: %s", group.id, fault)
+            receipt.refusal = fault
+            self._lease_again(group)
+        else:
+            run.dispatcher.add_scores(group, scores, episodes)
+        return receipt
+
+    def _lease_again(self, refused: Group) -> None:
+        refused.refusals += 1
+        self._leases.release(refused, lost=False)
 
     def hang_up(self) -> None:
         self._leases.disconnect(self._worker, self._send)

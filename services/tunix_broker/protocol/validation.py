@@ -1,7 +1,7 @@
 """Checks what peers send before it is used, so that nothing in the log can break a service."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from tunix_broker.training.packing import targets_in_a_message
 from tunix_common.algorithms.base import Column
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import differences
-from tunix_common.episodes import GRADED, NOT_SAMPLED
-from tunix_common.protos.broker_pb2 import Bucket, TrainRequest, WorkerStatus
+from tunix_common.episodes import GRADED, NOT_SAMPLED, sampled_positions
+from tunix_common.protos.broker_pb2 import Bucket, Scores, ScoringOrder, TrainRequest, WorkerStatus
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment, Span
-from tunix_common.rpc.arrays import unpack_floats, unpack_ints
+from tunix_common.rpc.arrays import FLOAT, unpack_floats, unpack_ints
 from tunix_common.rpc.limits import MAX_MESSAGE_BYTES, parse_json
 
 # Squares and sums of rewards must stay finite, in float32 too.
@@ -40,6 +40,29 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
     return _replies_fault(episode) if episode.replies else None
 
 
+def find_scores_fault(
+    scores: Scores, order: ScoringOrder, episodes: Collection[Episode]
+) -> str | None:
+    """Says how the scores fail to answer that order, about these episodes."""
+    if (fault := _spans_fault(scores.spans)) or scores.error:
+        return fault
+    if len(scores.rewards) != (len(episodes) if order.judge else 0):
+        return "they do not have the judge's rewards that were asked for"
+    if not all(abs(reward) <= _MAX_EPISODE_REWARD for reward in scores.rewards):
+        return f"a reward is not a number within ±{_MAX_EPISODE_REWARD:g}"
+    segments = [s for episode in episodes for s in episode.segments] if order.teacher else []
+    sizes = [FLOAT.itemsize * len(sampled_positions(segment)) for segment in segments]
+    if list(map(len, scores.teacher_logprobs)) != sizes:
+        return "they do not have the teacher's logprobs that were asked for"
+    if not _are_logprobs(unpack_floats(b"".join(scores.teacher_logprobs))):
+        return "a teacher's logprob is positive or not finite"
+    return None
+
+
+def _are_logprobs(values: np.ndarray) -> bool:
+    return bool(np.all(np.isfinite(values) & (values < 1e-2)))
+
+
 def find_status_fault(status: WorkerStatus) -> str | None:
     if status.capacity < 0 or not 0 <= status.sampler_load < math.inf:
         return "its capacity or load is negative or not finite"
@@ -55,6 +78,9 @@ def find_worker_mismatch(status: WorkerStatus, config: RunConfig) -> str | None:
     for environment in config.environments:
         if status.environments and environment.name not in status.environments:
             return f"it has no environment `{environment.name}`"
+    for scorer in config.scorers:
+        if scorer not in status.scorers:
+            return f"it has no {scorer}"
     return None
 
 
@@ -107,9 +133,10 @@ def _segment_fault(
     sampled = versions != NOT_SAMPLED
     if np.any((versions[sampled] < allowed.start) | (versions[sampled] >= allowed.stop)):
         return f"a token's version is outside {allowed.start} to {allowed.stop - 1}"
-    logprobs = unpack_floats(segment.logprobs)[sampled]
-    if not np.all(np.isfinite(logprobs) & (logprobs < 1e-2)):
+    if not _are_logprobs(unpack_floats(segment.logprobs)[sampled]):
         return "a sampled token's logprob is positive or not finite"
+    if segment.teacher_logprobs:
+        return "it has a teacher's logprobs before it was scored"
     return None
 
 

@@ -2,22 +2,25 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tunix_broker.scheduling.admission import Admission
 from tunix_broker.scheduling.evaluations import Evaluations
 from tunix_broker.scheduling.leases import Leases
 from tunix_broker.scheduling.owed_tasks import OwedTasks
+from tunix_broker.scheduling.scoring import apply_scores
 from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
 from tunix_broker.scheduling.suspects import Suspects
 from tunix_broker.store.episodes import read_episode
-from tunix_broker.store.records import Group
+from tunix_broker.store.records import Group, Row
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks import Mix
 from tunix_broker.tasks.inputs import Inputs
 from tunix_common.algorithms.base import Algorithm
 from tunix_common.config import RunConfig
+from tunix_common.protos.broker_pb2 import Scores, ScoringOrder
 from tunix_common.protos.episode_pb2 import Episode
+from tunix_common.rpc.limits import MAX_EPISODE_BYTES, OverLimit, check_size
 
 MAX_REFUSALS = 10
 """A group is given up once this many of its episodes were refused as malformed."""
@@ -25,6 +28,9 @@ MAX_REFUSALS = 10
 
 class Dispatcher:
     """Starts groups as admission allows, and ends each when its last episode is stored.
+
+    If a judge or a teacher is to see a group, it is first leased out once more, as `scoring`. It keeps
+    its place and its due step meanwhile, so the staleness bound holds as for a slow episode.
 
     A training group ends as `finished`, with advantages, and then waits to join a step. One that ends
     as `failed` or `filtered` gives its place in admission to the next task.
@@ -44,6 +50,7 @@ class Dispatcher:
         self._admission = admission
         self._next_id = store.next_group_id()
         self._environments = {environment.name for environment in config.environments}
+        self._judged = {e.name for e in config.environments if e.judge}
         running = store.running_groups()
         self._withdrawn = _withdrawn(running, inputs)
         for group in running:
@@ -72,7 +79,7 @@ class Dispatcher:
         if environments != self.mix.skipped:
             self.mix.skipped = set(environments)
             for group in self.leases.groups.values():
-                if group.environment in environments and group.worker is not None:
+                if group.environment in environments and group.missing and group.worker is not None:
                     self.leases.release(group, lost=False)
 
     def end_hopeless_groups(self) -> None:
@@ -85,8 +92,23 @@ class Dispatcher:
         """Gives work to every worker with room: suspects alone, or else lost groups, then new ones."""
         while (worker := self.leases.free_worker()) and (group := self._next_group()):
             if not self._give_up_if_hopeless(group):
-                self.leases.grant(group, worker, suspect=bool(self.suspects))
+                order = None
+                if group.is_played:
+                    order = self.scoring_order(group)
+                    order.episodes.extend(self._store.graded_episodes(group.id).values())
+                self.leases.grant(group, worker, suspect=bool(self.suspects), scoring=order)
                 self._store.record_lease(group)
+
+    def scoring_order(self, group: Group) -> ScoringOrder:
+        """Who is to score the group, without its episodes. An evaluation needs no teacher."""
+        return ScoringOrder(
+            judge=group.environment in self._judged,
+            teacher=bool(self._config.teacher) and group.evaluation is None,
+        )
+
+    def _needs_scores(self, group: Group) -> bool:
+        order = self.scoring_order(group)
+        return order.judge or order.teacher
 
     def _next_group(self) -> Group | None:
         if not self.suspects and not self.leases.unleased:
@@ -101,6 +123,7 @@ class Dispatcher:
         if group:
             self._next_id += 1
             group.missing = set(range(group.size))
+            group.is_scored = self._needs_scores(group)
             self._store.add_group(group)
             self.owed.group_started(group)
             self.leases.add(group)
@@ -128,10 +151,10 @@ class Dispatcher:
         )
 
     def _give_up_if_hopeless(self, group: Group) -> bool:
-        """If the group cannot be played, stores an error for each episode that it lacks."""
+        """If the group cannot be played or scored, stores an error in place of what it lacks."""
         if group.environment not in self._environments:
             error = "its environment was taken out of the run file"
-        elif group.environment in self.mix.skipped:
+        elif group.environment in self.mix.skipped and group.missing:
             error = "its environment was absent for longer than faults.outage_limit"
         elif group.id in self._withdrawn:
             error = "its task was removed after it had been lost"
@@ -141,25 +164,55 @@ class Dispatcher:
             error = f"its result was refused {group.refusals} times"
         else:
             return False
+        if group.is_played:
+            self._fail_scoring(group, error)
         for index in sorted(group.missing):
             episode = Episode(group=group.id, index=index, status=Episode.STATUS_ERROR, error=error)
             self.add_episode(group, episode)
         return True
 
     def add_episode(self, group: Group, episode: Episode) -> None:
-        """Stores one of the group's missing episodes. The last one ends the group."""
+        """Stores one of the group's missing episodes. The last ends it, or begins its scoring."""
         self._store.add_episode(episode)
         self.leases.end_episode(group, episode.index)
-        if not group.missing:
+        if not group.is_played:
+            return
+        if self._needs_scores(group) and self._is_usable(group, self._store.outcomes(group.id)):
+            self._begin_scoring(group)
+        else:
             self._end(group)
+
+    def _begin_scoring(self, group: Group) -> None:
+        self._store.begin_scoring(group.id)
+        self.leases.add(group)
+        size = self._store.graded_bytes(group.id) + len(group.task_json.encode())
+        try:
+            check_size("the group", size, MAX_EPISODE_BYTES)
+        except OverLimit as error:
+            self._fail_scoring(group, f"it cannot be sent out to be scored: {error}")
+
+    def add_scores(self, group: Group, scores: Scores, episodes: Mapping[int, Episode]) -> None:
+        """Stores the scores with the group's `graded_episodes`, and ends it."""
+        apply_scores(scores, list(episodes.values()))
+        for id, episode in episodes.items():
+            self._store.replace_episode(id, episode)
+        self.leases.forget(group)
+        self._end(group)
+
+    def _fail_scoring(self, group: Group, error: str) -> None:
+        self.add_scores(group, Scores(error=error), self._store.graded_episodes(group.id))
+
+    def _is_usable(self, group: Group, outcomes: Sequence[Row]) -> bool:
+        """A training episode that is left alone has nothing to be compared with."""
+        is_compared = group.evaluation is None and self._algorithm.compares_episodes
+        graded = sum(row["reward"] is not None for row in outcomes)
+        return graded >= min(group.size, 2 if is_compared else 1)
 
     def _end(self, group: Group) -> None:
         self.suspects.group_ended(group)
         outcomes = self._store.outcomes(group.id)
         rewards = {row["idx"]: row["reward"] for row in outcomes if row["reward"] is not None}
-        # A training episode that is left alone has nothing to be compared with.
-        is_compared = group.evaluation is None and self._algorithm.compares_episodes
-        usable = len(rewards) >= min(group.size, 2 if is_compared else 1)
+        usable = self._is_usable(group, outcomes)
         if usable:
             self._failures.clear(group)
         elif group.environment in self._playable_environments and group.id not in self._withdrawn:
@@ -209,8 +262,17 @@ def _withdrawn(running: Sequence[Group], inputs: Inputs) -> set[int]:
     """The training groups that have lost a lease, and whose tasks the user has since removed."""
     withdrawn: set[int] = set()
     for name, tasks in inputs.tasks.items():
-        lost = [g for g in running if g.environment == name and g.due is not None and g.lease > 1]
+        lost = [
+            g
+            for g in running
+            if g.environment == name and g.due is not None and _has_lost_a_lease(g)
+        ]
         if lost:
             removed = {group.task_json for group in lost}.difference(tasks)
             withdrawn.update(group.id for group in lost if group.task_json in removed)
     return withdrawn
+
+
+def _has_lost_a_lease(group: Group) -> bool:
+    """It takes one to play a group, and a second to score it."""
+    return group.lease > (2 if group.is_played else 1)

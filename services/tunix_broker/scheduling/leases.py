@@ -1,7 +1,8 @@
 """Tracks which rollout worker holds which running group.
 
 A group has at most one valid lease. It ends when its worker gives it up or falls silent, and what
-the group still lacks then goes out again under a higher number.
+the group still lacks then goes out again under a higher number. A group that has all its episodes
+and is still here lacks its scores.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tunix_broker.store.records import Group
-from tunix_common.protos.broker_pb2 import CollectResponse, Hold, Lease, WorkerStatus
+from tunix_common.protos.broker_pb2 import CollectResponse, Hold, Lease, ScoringOrder, WorkerStatus
 
 Send = Callable[[CollectResponse], None]
 _MAX_PATIENCE = 8
 
 
 class Loss(NamedTuple):
-    """A lease that ended because a service was lost while it played the group."""
+    """A lease that ended because a service was lost while it played or scored the group."""
 
     group: Group
     service: Literal["rollout worker", "environment host"]
@@ -31,6 +32,7 @@ class WorkerState:
     capacity: int = 0
     sampler_load: float = 1
     no_sampler: bool = False
+    no_teacher: bool = False
     absent_environments: frozenset[str] = frozenset()
     silent_seconds: float = 0
     cut_off_seconds: float = 0
@@ -46,7 +48,17 @@ class WorkerState:
     def out_of_reach(self) -> set[str]:
         """The services that it cannot reach."""
         services = {f"environment {name}" for name in self.absent_environments}
-        return services | {"sampler"} if self.no_sampler else services
+        if self.no_sampler:
+            services.add("sampler")
+        if self.no_teacher:
+            services.add("teacher")
+        return services
+
+    def waits_for_a_service(self, group: Group) -> bool:
+        if group.is_played:
+            # A judge is asked meanwhile, but one that kills workers does so with the teacher up too.
+            return self.no_teacher
+        return self.no_sampler or group.environment in self.absent_environments
 
     def mark_alive(self) -> None:
         if self.given_up:
@@ -55,7 +67,7 @@ class WorkerState:
 
     def update(self, status: WorkerStatus) -> None:
         self.capacity, self.sampler_load = status.capacity, status.sampler_load
-        self.no_sampler = status.no_sampler
+        self.no_sampler, self.no_teacher = status.no_sampler, status.no_teacher
         self.absent_environments = frozenset(status.absent_environments)
 
 
@@ -135,7 +147,14 @@ class Leases:
         free = [worker for worker in free if worker.cut_off_seconds <= self._timeout]
         return min(free, key=lambda worker: worker.episodes, default=None)
 
-    def grant(self, group: Group, worker: WorkerState, *, suspect: bool) -> None:
+    def grant(
+        self,
+        group: Group,
+        worker: WorkerState,
+        *,
+        suspect: bool,
+        scoring: ScoringOrder | None = None,
+    ) -> None:
         assert worker.send is not None
         self.unleased.remove(group.id)
         group.lease += 1
@@ -149,6 +168,7 @@ class Leases:
             version=group.version,
             evaluation=group.evaluation is not None,
             suspect=suspect,
+            scoring=scoring,
         )
         worker.send(CollectResponse(lease=lease))
 
@@ -162,12 +182,9 @@ class Leases:
         worker = self.workers[group.worker]
         if worker.send:
             worker.send(CollectResponse(revoke=Hold(group=group.id, number=group.lease)))
-        worker.groups.remove(group.id)
-        worker.episodes -= len(group.missing)
-        group.worker = None
+        self._detach(group)
         # A group that was only waiting for an absent service cannot have crashed its worker.
-        waiting = worker.no_sampler or group.environment in worker.absent_environments
-        if lost and not waiting:
+        if lost and not worker.waits_for_a_service(group):
             self.losses.append(Loss(group, "rollout worker"))
         self.unleased.add(group.id)
 
@@ -180,14 +197,18 @@ class Leases:
 
     def end_episode(self, group: Group, index: int) -> None:
         """Forgets the group once its last episode has ended."""
-        group.missing.remove(index)
-        if group.worker is not None:
+        if group.missing == {index}:
+            self.forget(group)
+        elif group.worker is not None:
             self.workers[group.worker].episodes -= 1
-        if not group.missing:
-            del self.groups[group.id]
-            self.unleased.discard(group.id)
-            if group.worker is not None:
-                self.workers[group.worker].groups.remove(group.id)
+        group.missing.remove(index)
+
+    def forget(self, group: Group) -> None:
+        """Its lease has been fulfilled, or it has been given up."""
+        del self.groups[group.id]
+        self.unleased.discard(group.id)
+        if group.worker is not None:
+            self._detach(group)
 
     @property
     def sampler_load(self) -> float:
@@ -197,4 +218,10 @@ class Leases:
     def _attach(self, group: Group, worker: WorkerState) -> None:
         group.worker = worker.name
         worker.groups.add(group.id)
-        worker.episodes += len(group.missing)
+        worker.episodes += group.load
+
+    def _detach(self, group: Group) -> None:
+        worker = self.workers[str(group.worker)]
+        worker.groups.remove(group.id)
+        worker.episodes -= group.load
+        group.worker = None

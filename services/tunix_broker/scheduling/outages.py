@@ -24,13 +24,15 @@ class Outages:
         workers = leases.live_workers
         self._count("trainer", not has_trainer and self._config.train.steps != 0, seconds)
         self._count("rollout worker", not workers, seconds)
-        # Only the workers see samplers and environments, so without one nothing is known of them.
+        # Only the workers see the other services, so without one nothing is known of them.
         if not workers:
             return
         self._count("sampler", all(worker.no_sampler for worker in workers), seconds)
+        self._count("teacher", all(worker.no_teacher for worker in workers), seconds)
         for name, service in self._environments.items():
             absent = all(name in worker.absent_environments for worker in workers) and (
-                name in self.skipped or any(g.environment == name for g in leases.groups.values())
+                name in self.skipped
+                or any(g.environment == name and g.missing for g in leases.groups.values())
             )
             self._count(service, absent, seconds)
             skip = self._config.faults.on_outage == "skip" and self._is_overdue(service)

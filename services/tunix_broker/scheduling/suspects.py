@@ -111,7 +111,7 @@ def _verdict(loss: Loss) -> str:
             "`isolation: process`"
         )
     else:
-        cure = "Remove the task, or mend the agent"
+        cure = f"Remove the task, or mend the {'judge' if loss.group.is_played else 'agent'}"
     return (
         f"the task {task} of `{loss.group.environment}` crashes or freezes its {loss.service}, "
         f"even when played alone. {cure}"

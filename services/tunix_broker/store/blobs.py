@@ -11,10 +11,13 @@ from tunix_broker.store.database import Database
 
 
 class Blobs(Protocol):
-    """Bytes by key. What a key holds never changes."""
+    """Bytes by key."""
 
     def put(self, key: int | str, content: bytes) -> None:
         """Does nothing if the key is there. The content must outlive the store's next commit."""
+
+    def replace(self, key: int | str, content: bytes) -> None:
+        """The key must hold the old content until the store's next commit, and then the new."""
 
     def get(self, key: int | str) -> bytes | None:
         """None if it has been deleted."""
@@ -33,12 +36,16 @@ class TableBlobs:
         self._insert = (
             f"INSERT OR IGNORE INTO {table} ({key_column}, {content_column}) VALUES (?, ?)"
         )
+        self._update = f"UPDATE {table} SET {content_column} = ? WHERE {key_column} = ?"
         self._select = f"SELECT {content_column} FROM {table} WHERE {key_column} = ?"
         self._size = f"SELECT length({content_column}) FROM {table} WHERE {key_column} = ?"
         self._delete = f"DELETE FROM {table} WHERE {key_column} = ?"
 
     def put(self, key: int | str, content: bytes) -> None:
         self._db.execute(self._insert, key, content)
+
+    def replace(self, key: int | str, content: bytes) -> None:
+        self._db.execute(self._update, content, key)
 
     def get(self, key: int | str) -> bytes | None:
         return self._db.value(self._select, key)

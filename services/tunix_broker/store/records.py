@@ -12,7 +12,7 @@ Row = sqlite3.Row
 
 @dataclass
 class Group:
-    """The episodes of one task that are compared with each other, until all of them have ended."""
+    """The episodes of one task that are compared with each other, until they are played and scored."""
 
     id: int
     environment: str
@@ -27,6 +27,8 @@ class Group:
     """For an evaluation group: the step after which its evaluation began."""
     repeats: int | None = None
     """If it plays a failed group's task again: that task's place in its environment's order."""
+    is_scored: bool = False
+    """Whether a judge or a teacher is to see it, once it is played."""
     lease: int = 0
     """The number of its latest lease."""
     worker: str | None = None
@@ -35,6 +37,16 @@ class Group:
     """The episodes that are not stored yet."""
     refusals: int = 0
     """How many of its episodes this broker process has refused as malformed."""
+
+    @property
+    def is_played(self) -> bool:
+        """Whether all of its episodes are stored, so that a lease is one to score it."""
+        return not self.missing
+
+    @property
+    def load(self) -> int:
+        """How many episodes its lease puts into a worker's memory."""
+        return self.size if self.is_played else len(self.missing)
 
 
 class SegmentKey(NamedTuple):

@@ -15,6 +15,7 @@ Order = Literal["newest", "slowest", "best", "worst"]
 _FIGURES = "SELECT episodes.*, environment FROM groups JOIN episodes ON group_id = groups.id"
 # CROSS JOIN makes SQLite go through the episodes in their own order, so that a LIMIT ends it early.
 _EPISODES = "episodes CROSS JOIN groups ON group_id = groups.id"
+_BY_GROUP = "groups CROSS JOIN episodes ON group_id = groups.id"
 _SUMMARY = f"""SELECT episodes.id, environment, group_id AS "group", idx AS "index", status, reward,
                       step, evaluation, turns, tokens, seconds, started, episodes.ended
                FROM {_EPISODES}"""
@@ -28,6 +29,12 @@ _TROUBLES = f"""SELECT status, reward, error, troubles,
                              WHERE group_id = groups.id AND reward IS NULL ORDER BY id DESC)
                        END AS group_failure
                 FROM {_EPISODES}"""
+# An episode's outcome is settled once it is stored, or if its group is scored, once that has ended.
+_SETTLED_SINCE = f"""episodes.id IN (
+    SELECT episodes.id FROM {_EPISODES} WHERE NOT is_scored AND episodes.id > coalesce(
+        (SELECT id FROM episodes WHERE ended <= :since ORDER BY id DESC LIMIT 1), 0)
+    UNION ALL
+    SELECT episodes.id FROM {_BY_GROUP} WHERE is_scored AND groups.ended > :since)"""
 _ORDERS = {
     "newest": "episodes.id DESC",
     "slowest": "seconds DESC, episodes.id DESC",
@@ -97,19 +104,17 @@ class Reports:
         return self._db.rows(query, step)
 
     def generated_since(self, since: float) -> list[Row]:
-        """The training episodes, of any status, that were stored after this time."""
-        before = self._db.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
+        """The training episodes, of any status, that were settled after this time."""
         last_of_group = "SELECT max(id) FROM episodes AS e WHERE e.group_id = groups.id"
         query = f"""SELECT episodes.*, environment, state, episodes.id = ({last_of_group}) AS is_last
-                    FROM {_EPISODES} WHERE episodes.id > ? AND evaluation IS NULL"""
-        return self._db.rows(query, before or 0)
+                    FROM {_EPISODES} WHERE {_SETTLED_SINCE} AND evaluation IS NULL"""
+        return self._db.rows(query, since=since)
 
     def troubled_since(self, since: float) -> Iterator[Row]:
-        """Of the training episodes stored after this time, those in which anything went wrong."""
-        before = self._db.value("SELECT id FROM episodes WHERE ended <= ? ORDER BY id DESC", since)
-        query = f"""{_TROUBLES} WHERE episodes.id > ? AND evaluation IS NULL
+        """Of the training episodes settled after this time, those in which anything went wrong."""
+        query = f"""{_TROUBLES} WHERE {_SETTLED_SINCE} AND evaluation IS NULL
                     AND (reward IS NULL OR troubles IS NOT NULL OR state = 'failed')"""
-        return self._db.execute(query, before or 0)
+        return self._db.execute(query, since=since)
 
     def micro_batch_totals(self, step: int) -> Row:
         query = """SELECT count(*) AS count, total(rows * length) AS slots, total(tokens) AS tokens,
@@ -133,11 +138,25 @@ class Reports:
         return self._last_to_end(time, "group_id != ?", group)
 
     def _last_to_end(self, time: float, condition: str, value: int) -> Row | None:
-        query = f"""SELECT episodes.id, idx, group_id, environment, version, state, started,
-                           groups.ended
-                    FROM {_EPISODES} WHERE groups.ended <= ? AND ({condition})
-                    ORDER BY episodes.id DESC LIMIT 1"""
-        return next(iter(self._db.rows(query, time, value)), None)
+        columns = """episodes.id, idx, group_id, environment, version, state, started, groups.ended,
+                     is_scored, episodes.ended AS played"""
+        chosen = f"groups.ended <= ? AND ({condition})"
+        query = (
+            f"SELECT {columns} FROM {_EPISODES} WHERE {chosen} ORDER BY episodes.id DESC LIMIT 1"
+        )
+        if not (rows := self._db.rows(query, time, value)):
+            return None
+        # Scoring takes its own time, so a group that was played earlier may have ended later.
+        query = f"""SELECT {columns} FROM {_BY_GROUP} WHERE {chosen} AND is_scored AND groups.ended > ?
+                    ORDER BY groups.ended DESC, episodes.id DESC LIMIT 1"""
+        return (self._db.rows(query, time, value, rows[0]["ended"]) or rows)[0]
+
+    def times_of(self, group: int) -> Row:
+        """When a group that is being scored was `started`, and when it was `played` to its end."""
+        query = (
+            f"SELECT started, max(episodes.ended) AS played FROM {_BY_GROUP} WHERE groups.id = ?"
+        )
+        return self._db.rows(query, group)[0]
 
     # Episodes for people to look at. A summary has the columns of `_SUMMARY`.
 

@@ -156,7 +156,7 @@ def _check_changes(store: RunStore, config: RunConfig) -> None:
             f"rollout.max_episode_tokens cannot fall below {longest}: stored episodes may be "
             "that long."
         )
-    not_in_a_step = store.due_steps("running") | store.due_steps("finished")
+    not_in_a_step = store.due_steps()
     if not_in_a_step or store.groups_in(store.published() + 1):
         # The step by which every group that has started can have trained.
         places = len(store.groups_in(store.open_step())) + len(not_in_a_step)

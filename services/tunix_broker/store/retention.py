@@ -82,7 +82,8 @@ class Retention:
     def _older_groups(self, horizon: int) -> list[Row]:
         """A group that joined no step is as old as the first step that closed after it ended."""
         query = """SELECT id, task, step FROM groups INDEXED BY groups_on_disk_by_file
-                   WHERE on_disk AND file IS NULL AND state NOT IN ('running', 'finished')
+                   WHERE on_disk AND file IS NULL
+                   AND state NOT IN ('running', 'scoring', 'finished')
                    AND coalesce(step <= :step, ended <= (SELECT closed FROM steps WHERE step = :step))
                    ORDER BY step, id"""
         return self._db.rows(query, step=horizon)

@@ -18,14 +18,14 @@ from tunix_broker.store.records import BatchLayout, Group, Row, SegmentKey
 from tunix_broker.store.reports import Reports
 from tunix_broker.store.retention import Dropped, Retention
 from tunix_common.algorithms.base import Advantage
-from tunix_common.episodes import NOT_SAMPLED, status_name
+from tunix_common.episodes import NOT_SAMPLED, duration, status_name
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_common.protos.episode_pb2 import Episode, Reply, Span
 from tunix_common.rpc.arrays import unpack_ints
 
 _GROUP_FIELDS = (
     *("id", "environment", "seed", "size", "version"),
-    *("due", "evaluation", "repeats", "lease", "worker"),
+    *("due", "evaluation", "repeats", "is_scored", "lease", "worker"),
 )
 
 
@@ -92,6 +92,10 @@ class RunStore:
         statement = "UPDATE groups SET lease = ?, worker = ? WHERE id = ?"
         self.db.execute(statement, group.lease, group.worker, group.id)
 
+    def begin_scoring(self, group: int) -> None:
+        statement = "UPDATE groups SET state = 'scoring', is_scored = 1, worker = NULL WHERE id = ?"
+        self.db.execute(statement, group)
+
     def end_group(self, group: int, state: str, advantages: Mapping[int, Advantage | None]) -> None:
         """`advantages` are by the episode's index. None leaves an episode out of the loss."""
         statement = "UPDATE groups SET state = ?, ended = ? WHERE id = ?"
@@ -115,17 +119,25 @@ class RunStore:
         self.db.execute("UPDATE groups SET state = 'joined', step = ? WHERE id = ?", step, group)
 
     def running_groups(self) -> list[Group]:
-        query = f"SELECT {', '.join(_GROUP_FIELDS)} FROM groups WHERE state = 'running'"
+        """Those that are being played or scored."""
+        query = (
+            f"SELECT {', '.join(_GROUP_FIELDS)} FROM groups WHERE state IN ('running', 'scoring')"
+        )
         groups = [Group(**row, task_json=self.task_json(row["id"])) for row in self.db.rows(query)]
         for group in groups:
             stored = self.db.column("SELECT idx FROM episodes WHERE group_id = ?", group.id)
             group.missing = set(range(group.size)) - set(stored)
         return groups
 
-    def due_steps(self, state: str) -> dict[int, int]:
-        """By id, the due step of each training group that is `running`, or that is `finished`."""
-        query = "SELECT id, due FROM groups WHERE state = ? AND due IS NOT NULL"
-        return {row["id"]: row["due"] for row in self.db.rows(query, state)}
+    def due_steps(self) -> dict[int, int]:
+        """By id, the due step of each training group that has yet to join a step."""
+        query = """SELECT id, due FROM groups
+                   WHERE state IN ('running', 'scoring', 'finished') AND due IS NOT NULL"""
+        return {row["id"]: row["due"] for row in self.db.rows(query)}
+
+    def finished_groups(self) -> set[int]:
+        """Those that have their advantages, and wait to join a step."""
+        return set(self.db.column("SELECT id FROM groups WHERE state = 'finished'"))
 
     def groups_in(self, step: int) -> list[int]:
         return self.db.column("SELECT id FROM groups WHERE step = ? ORDER BY id", step)
@@ -170,8 +182,25 @@ class RunStore:
         )
         self._bodies.put(id, episode.SerializeToString())
 
+    def replace_episode(self, id: int, episode: Episode) -> None:
+        """Stores an episode again, with its scores. Its other figures stay those of its play."""
+        statement = """UPDATE episodes SET status = :status, reward = :reward,
+                       reward_parts = :reward_parts, error = :error WHERE id = :id"""
+        self.db.execute(statement, **_outcome_figures(episode), id=id)
+        self._bodies.replace(id, episode.SerializeToString())
+
+    def graded_episodes(self, group: int) -> dict[int, Episode]:
+        """By row id, in the order of their indices."""
+        return {id: self.episode(id) for id in self._graded_ids(group)}
+
+    def graded_bytes(self, group: int) -> int:
+        return self._bodies.size(self._graded_ids(group))
+
+    def _graded_ids(self, group: int) -> list[int]:
+        return [row["id"] for row in self.outcomes(group) if row["reward"] is not None]
+
     def episode(self, id: int) -> Episode:
-        """The episode with this row id, as its worker sent it. Raises `Dropped` if it is gone.
+        """The episode with this row id. Raises `Dropped` if it is gone.
 
         A reader finds it in the archive too. The broker never asks for one that has left.
         """
@@ -316,18 +345,24 @@ def _advantage_columns(advantage: Advantage | None) -> tuple[float, str | None, 
     return advantage or 0.0, None, advantage is None
 
 
-def _episode_figures(episode: Episode) -> dict[str, Any]:
-    """The columns that let figures be computed without reading the episode's body."""
-    versions = unpack_ints(b"".join(segment.versions for segment in episode.segments))
-    sampled = versions[versions != NOT_SAMPLED]
-    times = [moment for span in episode.spans for moment in (span.start, span.end)]
-    troubles = {"tool_errors": dict(episode.tool_errors), "cut_off_by": dict(episode.cut_off_by)}
+def _outcome_figures(episode: Episode) -> dict[str, Any]:
+    """The columns that scoring may change."""
     return {
         "status": status_name(episode.status),
         "reward": episode.reward if episode.HasField("reward") else None,
         "reward_parts": json.dumps(dict(episode.reward_parts)),
-        "counts": json.dumps(dict(episode.counts)),
         "error": episode.error,
+    }
+
+
+def _episode_figures(episode: Episode) -> dict[str, Any]:
+    """The columns that let figures be computed without reading the episode's body."""
+    versions = unpack_ints(b"".join(segment.versions for segment in episode.segments))
+    sampled = versions[versions != NOT_SAMPLED]
+    troubles = {"tool_errors": dict(episode.tool_errors), "cut_off_by": dict(episode.cut_off_by)}
+    return {
+        **_outcome_figures(episode),
+        "counts": json.dumps(dict(episode.counts)),
         "turns": episode.turns,
         "attempts": episode.attempts,
         "segments": len(episode.segments),
@@ -339,5 +374,5 @@ def _episode_figures(episode: Episode) -> dict[str, Any]:
         "oldest_version": int(sampled.min()) if len(sampled) else None,
         "newest_version": int(sampled.max()) if len(sampled) else None,
         "mean_version": float(np.mean(sampled)) if len(sampled) else None,
-        "seconds": max(times, default=0.0) - min(times, default=0.0),
+        "seconds": duration(episode),
     }

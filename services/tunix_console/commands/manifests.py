@@ -26,7 +26,7 @@ def manifests(
     from tunix_console.deploy import checks
     from tunix_console.deploy.layout import plan_layout
     from tunix_console.deploy.render import render
-    from tunix_console.deploy.sizing import check_fit, memory_requests
+    from tunix_console.deploy.sizing import check_fit, fit_teacher, memory_requests
     from tunix_console.deploy.yaml_text import to_yaml
 
     def note(text: str) -> None:
@@ -40,4 +40,6 @@ def manifests(
     if (model := checks.read_model(config, layout, note)) and layout.trainer:
         check_fit(config, model, layout.trainer.tpu)
         memory = memory_requests(config, model, layout.trainer.tpu, note)
+    if config.teacher and (teacher := checks.read_teacher(config, note)) and layout.teacher:
+        memory |= fit_teacher(config, teacher, layout.teacher.tpu)
     print(to_yaml(*render(keys, config, memory, doctor)), end="")

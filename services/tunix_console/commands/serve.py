@@ -13,13 +13,14 @@ if TYPE_CHECKING:
 
 
 class Service(enum.StrEnum):
-    """The five services. Each is the package `tunix_<name>`."""
+    """Each service is the package `tunix_<name>`, but the teacher is part of the trainer's."""
 
     broker = enum.auto()
     rollout = enum.auto()
     environment = enum.auto()
     sampler = enum.auto()
     trainer = enum.auto()
+    teacher = enum.auto()
 
 
 def serve(
@@ -62,7 +63,8 @@ def serve(
 
             return lambda config, server: one_process.serve(config, server, sampler_bytes)
         # Only this service is imported, since the others may need JAX.
-        module = importlib.import_module(f"tunix_{service}.service")
+        package = "tunix_trainer.teacher" if service == Service.teacher else f"tunix_{service}"
+        module = importlib.import_module(f"{package}.service")
         if service in (Service.environment, Service.rollout):
             return lambda config, server: module.serve(config, server, own_name)
         if service == Service.trainer:

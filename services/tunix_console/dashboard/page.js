@@ -1,8 +1,8 @@
 // What the parts of the page share. Text enters the page only through `element`, and so only as text.
 
 export const CAUSES = [
-  "environment", "reward", "sampler_queue", "generation", "weights", "staleness", "compile",
-  "checkpoint", "other",
+  "environment", "reward", "scoring", "sampler_queue", "generation", "weights", "staleness",
+  "compile", "checkpoint", "other",
 ];
 
 export const byId = (id) => document.getElementById(id);

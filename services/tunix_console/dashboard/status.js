@@ -57,7 +57,7 @@ function showWaits(status) {
     : "The trainer waited longest for";
   byId("waits").replaceChildren(awaited.length
     ? table(["Episode", "Age", "Now in", "For"], awaited.map((e) => [
-      `${e.environment}, group ${e.group}, episode ${e.index}`,
+      `${e.environment}, group ${e.group}${e.index === null ? "" : `, episode ${e.index}`}`,
       seconds(e.seconds), what(e), seconds(e.cause_seconds),
     ]))
     : table(["What", "Environment", "Time"], waits.map((wait) => [

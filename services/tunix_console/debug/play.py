@@ -13,7 +13,6 @@ from typing import Any
 
 from rich.console import Console
 
-from tunix_broker.monitoring.transcript import answer_notes
 from tunix_common.agents.messages import Message
 from tunix_common.agents.parsers import DEFAULT_FORMAT, format_in
 from tunix_common.config import EnvironmentConfig, RunConfig
@@ -30,6 +29,7 @@ from tunix_common.protos.environment_pb2 import (
 )
 from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.terminal import printable
+from tunix_common.transcript import answer_notes
 from tunix_console.debug.environments import HostedEnvironment, RemoteEnvironment
 from tunix_console.views.transcripts import doubt_about_parts, show_message
 from tunix_environment.outcomes import describe

@@ -14,10 +14,12 @@ from pathlib import Path
 
 from tunix_broker.tasks.inputs import open_source
 from tunix_common.config import EnvironmentConfig, RunConfig
+from tunix_common.config.environments import RubricConfig
 from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.hub import local_model_folder, model_folder
 from tunix_common.models.mesh import check_axes
+from tunix_common.models.teacher import check_teacher, teacher_folder
 from tunix_common.workloads import ReasoningGymEnvironment
 from tunix_common.workloads.checks import trial_instance
 from tunix_common.workloads.harbor.folders import read_tasks
@@ -39,6 +41,8 @@ _IMAGE = re.compile(
 def check_settings(config: RunConfig, layout: ClusterLayout, note: Note) -> None:
     deploy = config.deploy
     images = {f"deploy.{role}.image": getattr(deploy, role).image for role in _ROLES}
+    if config.teacher:
+        images["deploy.teacher.image"] = deploy.teacher.image
     if not all(images.values()):
         images["deploy.images"] = f"{deploy.images.rstrip('/')}/broker"
     for key, image in images.items():
@@ -77,7 +81,10 @@ def check_project(config: RunConfig, project: Path, note: Note) -> None:
         with _as_far_as_possible(f"The code of {environment.name}", note), _as_in_its_pod(config):
             preflight.check_code(environment)
             _check_sandboxes(config, environment)
-        if _LOOPBACK.search(f"{environment.args} {environment.address}"):
+        with _as_far_as_possible(f"The judge of {environment.name}", note), _as_in_its_pod(config):
+            preflight.check_judge(config, environment)
+        _check_judges_key(config, environment, note)
+        if _LOOPBACK.search(f"{environment.args} {environment.address} {environment.judge}"):
             note(f"{environment.name} names a loopback address. In a pod, that is the pod itself.")
         for key in ("tasks", "eval_tasks"):
             if not (source := getattr(environment, key)):
@@ -97,6 +104,15 @@ def check_project(config: RunConfig, project: Path, note: Note) -> None:
             if source.harbor:
                 for task in itertools.islice(read_tasks(source.harbor), source.limit):
                     task.check_for_kubernetes()
+
+
+def _check_judges_key(config: RunConfig, environment: EnvironmentConfig, note: Note) -> None:
+    rubric, variables = environment.judge, config.deploy.env | config.deploy.rollout.env
+    if isinstance(rubric, RubricConfig) and not (rubric.key_file or "OPENAI_API_KEY" in variables):
+        note(
+            f"The judge of {environment.name} has no key. If it needs one, put it in a Secret, and "
+            "write `env: {OPENAI_API_KEY: {secret: NAME, key: KEY}}` under deploy.rollout."
+        )
 
 
 def _is_left_out(path: Path, project: Path) -> bool:
@@ -152,6 +168,17 @@ def read_model(config: RunConfig, layout: ClusterLayout, note: Note) -> ModelCon
     with _as_far_as_possible("The chat template", note):
         preflight.check_text_files(config, folder, note)
     return model
+
+
+def read_teacher(config: RunConfig, note: Note) -> ModelConfig | None:
+    """Checks the teacher's configuration, and its tokenizer against the model's, if both can be had."""
+    try:
+        model_folder(config.model)
+        teacher_folder(config)
+    except InputError as error:
+        note(f"The teacher could not be checked here, so it checks itself as it starts.\n  {error}")
+        return None
+    return check_teacher(config)
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def node_pool(key: str, pods: OnTpu) -> NodePool | None:
 class ClusterLayout:
     """Where a run goes on Kubernetes. `plan_layout` decides it, and `render` applies it.
 
-    `trainer` and `sampler` are their TPU node pools, or None in a run on CPUs.
+    `trainer`, `sampler` and `teacher` are their TPU node pools, or None in a run on CPUs.
     """
 
     namespace: str
@@ -68,6 +68,7 @@ class ClusterLayout:
     """The name of each hosted environment's Deployment and Service."""
     checkpoint_dir: str | None
     """A `gs://` folder, or None for a volume."""
+    teacher: NodePool | None = None
 
 
 def plan_layout(config: RunConfig) -> ClusterLayout:
@@ -83,12 +84,16 @@ def plan_layout(config: RunConfig) -> ClusterLayout:
         sampler,
         _environments(config),
         bucket_folder(config),
+        (node_pool("deploy.teacher", deploy.teacher) or sampler) if config.teacher else None,
     )
-    if sampler and sampler.tpu.hosts > 1:
-        raise InputError(
-            f"deploy.sampler.topology: {deploy.sampler.topology} spans {sampler.tpu.hosts} VMs, "
-            "and a sampler runs on one. Choose a smaller topology, and more replicas."
-        )
+    for role, pool in [("sampler", sampler), ("teacher", layout.teacher)]:
+        if pool and pool.tpu.hosts > 1:
+            raise InputError(
+                f"deploy.{role}.topology: {getattr(deploy, role).topology} spans {pool.tpu.hosts} VMs, "
+                f"and a {role} runs on one. Choose a smaller topology, and more replicas."
+            )
+    if layout.teacher and not sampler:
+        raise InputError("deploy.teacher.tpu: give the trainer and the sampler TPUs too, or none.")
     if layout.overlay != "cpu" and not layout.checkpoint_dir:
         raise InputError(
             "deploy.bucket: a run on TPUs keeps its checkpoints in a gs:// folder. Name one."

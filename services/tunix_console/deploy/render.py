@@ -1,4 +1,4 @@
-"""Fits the objects of an overlay in `k8s/` to one run file. It adds no object of its own."""
+"""Fits the objects of an overlay in `k8s/` to one run file. Any that it adds are copies of those."""
 
 import hashlib
 import json
@@ -24,6 +24,8 @@ _PROBE_MARGIN = 3
 _WORKER_RESTARTS = 4
 # Autoscaling adds a replica when the others hold this share of what they can.
 _TARGET_LOAD = 0.7
+# A teacher is kept busy by the group that it scores, and a few that wait to fill its next batch.
+_TEACHER_GROUPS = 4
 
 
 def render(
@@ -40,6 +42,8 @@ def render(
     layout, deploy = plan_layout(config), config.deploy
     found = _with_run_file(objects.build(layout.overlay), deployed_run_file(keys, config, layout))
 
+    if config.teacher:
+        found += _teachers(found, config, layout)
     for role, request in (memory or {}).items():
         pod_spec(workload(found, role))["containers"][0]["resources"]["requests"]["memory"] = (
             request
@@ -139,6 +143,26 @@ def _mount_secrets(pod: Object, secrets: list[str]) -> None:
         pod["containers"][0]["volumeMounts"].append(mount)
 
 
+def _teachers(found: list[Object], config: RunConfig, layout: ClusterLayout) -> list[Object]:
+    """Copies of the overlay's sampler, in the trainer's image. They keep the sampler's account, which
+    may use the bucket."""
+    pattern = [one for one in named(found, "sampler") if one["kind"] != "ServiceAccount"]
+    own: list[Object] = substitute(pattern, "sampler", "teacher")
+    (policy,) = (one for one in own if one["kind"] == "NetworkPolicy")
+    policy["spec"]["ingress"][0]["from"] = [
+        {"podSelector": {"matchLabels": {objects.ROLE: "rollout"}}}
+    ]
+    deployment, pods = workload(own, "teacher"), config.deploy.teacher
+    pod = pod_spec(deployment)
+    pod["serviceAccountName"] = "sampler"
+    _fit_pods(deployment, config, pods, "trainer")
+    if layout.teacher:
+        _fit_tpu(pod, layout.teacher)
+        _keep_compilations(pod, config, layout)
+    replicas = config.train.teacher_replicas
+    return own + _replicate(own, "teacher", pods, replicas, _TEACHER_GROUPS, like="sampler")
+
+
 def _fit_storage(found: list[Object], config: RunConfig, layout: ClusterLayout) -> None:
     for claim in workload(found, "broker")["spec"]["volumeClaimTemplates"] + named(
         found, "checkpoints"
@@ -208,9 +232,12 @@ def _fit_trainer(trainer: Object, config: RunConfig, layout: ClusterLayout) -> N
 
 
 def _replicate(
-    found: list[Object], name: str, pods: Replicated, replicas: int, capacity: int
+    found: list[Object], name: str, pods: Replicated, replicas: int, capacity: int, like: str = ""
 ) -> list[Object]:
-    """Sets a Deployment's first replica count, and returns its autoscaler if it is to have one."""
+    """Sets a Deployment's first replica count, and returns its autoscaler if it is to have one.
+
+    That is the component's of the same name, or a copy of the one named `like`.
+    """
     replicas = pods.replicas or replicas
     workload(found, name)["metadata"]["annotations"][objects.REPLICAS] = str(replicas)
     if not pods.max_replicas:
@@ -219,7 +246,8 @@ def _replicate(
         raise InputError(
             f"deploy.{name}.max_replicas: {pods.max_replicas} is below its {replicas} replicas."
         )
-    (scaler,) = named(objects.read("components/autoscaling/autoscalers.yaml"), name)
+    (scaler,) = named(objects.read("components/autoscaling/autoscalers.yaml"), like or name)
+    scaler = substitute(scaler, like or name, name)
     scaler["spec"] |= {"minReplicas": replicas, "maxReplicas": pods.max_replicas}
     scaler["spec"]["metrics"][0]["pods"]["target"]["averageValue"] = (
         f"{round(capacity * _TARGET_LOAD * 1000)}m"

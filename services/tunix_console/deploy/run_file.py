@@ -21,6 +21,8 @@ def deployed_run_file(keys: dict[str, Any], config: RunConfig, layout: ClusterLa
     train = {"checkpoint_dir": layout.checkpoint_dir or base["train"]["checkpoint_dir"]}
     train["hosts"] = trainer_hosts(config, layout)
     network = base["network"] | {"environments": hosts}
+    if config.teacher:
+        network["teachers"] = f"teacher:{PORT}"
     if config.network.tls:
         network["tls"] = keys["network"]["tls"]
     deployed = keys | {

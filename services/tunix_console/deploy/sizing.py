@@ -7,8 +7,13 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.slices import Slice, slice_of
 from tunix_sampler.engines.registry import check_engine
 from tunix_trainer.planning.checks import check_slices
-from tunix_trainer.planning.host_memory import host_memory_gib, requested_memory_gib
+from tunix_trainer.planning.host_memory import (
+    host_memory_gib,
+    requested_memory_gib,
+    teacher_memory_gib,
+)
 from tunix_trainer.planning.sizes import model_sizes
+from tunix_trainer.teacher.sizes import check_teacher_fits, teacher_bytes
 
 
 def check_fit(config: RunConfig, model: ModelConfig, trainer: Slice) -> None:
@@ -35,3 +40,13 @@ def memory_requests(
         elif given[role] < needed[role]:
             note(f"deploy.{role}.memory is less than the {needed[role]}Gi that `plan` models.")
     return requests
+
+
+def fit_teacher(config: RunConfig, teacher: ModelConfig, tpu: Slice) -> dict[str, str]:
+    """Refuses a teacher that its slice cannot hold. Returns its memory request, unless it has one."""
+    needed = teacher_bytes(config, teacher, tpu.devices, config.precision)
+    cure = "Give deploy.teacher a `tpu` and a `topology` with more memory"
+    check_teacher_fits(needed, tpu.chip.device_gib * 2**30, cure)
+    if config.deploy.teacher.memory:
+        return {}
+    return {"teacher": f"{teacher_memory_gib(model_sizes(teacher, None, config.precision))}Gi"}

@@ -2,7 +2,8 @@
 
 Either each gets its own, through variables that its runtime reads as it starts, or the two are one
 process on all of them. A process that is given an accelerator is told so in JAX_PLATFORMS, so it fails
-if it cannot open it, and never computes on the CPU in silence.
+if it cannot open it, and never computes on the CPU in silence. A run's teachers take their devices
+first, from the end, and the others divide the rest.
 """
 
 import math
@@ -13,12 +14,14 @@ from dataclasses import dataclass, field, replace
 from tunix_common.config import RunConfig
 from tunix_common.config.devices import DeviceSplit
 from tunix_common.errors import InputError
-from tunix_common.models.config import read_model_config
+from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.mesh import largest_tensor_axis, sampler_mesh, trainer_mesh
+from tunix_common.models.teacher import check_teacher
 from tunix_console.local.accelerators import MEMORY_FRACTION, Machine, Unit
 from tunix_console.local.memory_budget import MemoryBudget
 from tunix_console.local.ports import reserve_addresses
+from tunix_trainer.teacher.sizes import check_teacher_fits, teacher_bytes
 
 Variables = dict[str, str]
 
@@ -28,6 +31,8 @@ _TPU_PARTS = (1, 2, 4)
 _GPU_SHARE = 0.9
 # `auto` splits only if a sampler's cache then holds so many of the longest episodes.
 _ROOMY_EPISODES = 16
+# A teacher that shares a card cannot take more than it is given, and its need is only an estimate.
+_TEACHER_MARGIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class DeviceLayout:
     """Keys of the `sampler` section, chosen to suit the devices."""
     sampler_bytes: int | None = None
     """If the sampler runs in the trainer's process: what it takes of each device."""
+    teachers: Sequence[Variables] = ()
+    """One for each teacher."""
     others: Variables = field(default_factory=dict)
     """For every other process, so that a user's code that imports JAX takes no accelerator."""
 
@@ -55,14 +62,21 @@ def choose_devices(
         return DeviceLayout(
             "none, as the model is served elsewhere", others={"JAX_PLATFORMS": "cpu"}
         )
+    others = {} if machine.platform == "cpu" else {"JAX_PLATFORMS": "cpu"}
+    if config.teacher:
+        return replace(_Chooser(config, machine, variables).with_teachers(), others=others)
+    return replace(_without_teachers(config, machine, variables), others=others)
+
+
+def _without_teachers(
+    config: RunConfig, machine: Machine, variables: Mapping[str, str]
+) -> DeviceLayout:
     if machine.platform == "cpu" and config.devices == "auto":
         where = "the CPU, as no TPU or NVIDIA GPU was found"
         if asked := variables.get("JAX_PLATFORMS"):
             where = f"{'the CPU' if asked == 'cpu' else asked}, as JAX_PLATFORMS says"
         return DeviceLayout(where, samplers=[{}] * config.sampler.replicas)
-    layout = _Chooser(config, machine, variables).choose()
-    others = {} if machine.platform == "cpu" else {"JAX_PLATFORMS": "cpu"}
-    return replace(layout, others=others)
+    return _Chooser(config, machine, variables).choose()
 
 
 def tpu_variables(chips: Sequence[str], port: int) -> Variables:
@@ -107,6 +121,76 @@ class _Chooser:
         if wanted == "shared" or self._count == 1:
             return self._shared()
         return self._best()
+
+    def with_teachers(self) -> DeviceLayout:
+        config, machine, wanted = self._config, self._machine, self._config.devices
+        replicas, teacher = config.train.teacher_replicas, check_teacher(config)
+        if isinstance(wanted, DeviceSplit) and wanted.teacher:
+            self._check_enough(wanted.trainer + wanted.sampler + wanted.teacher)
+            if wanted.teacher % replicas:
+                raise InputError(
+                    f"train.teacher_replicas: {replicas} teachers cannot divide "
+                    f"{machine.describe(wanted.teacher)} evenly. Change it, or `devices`."
+                )
+            return self._teachers_apart(teacher, wanted.teacher // replicas)
+        if machine.platform == "cpu":
+            layout = _without_teachers(config, machine, self._variables)
+            return replace(layout, teachers=[{}] * replicas)
+        if isinstance(wanted, DeviceSplit):
+            raise InputError(
+                "devices: add the teacher's, as in {trainer: 4, sampler: 2, teacher: 2}."
+            )
+        if machine.platform == "cuda" and self._count == 1:
+            return self._teachers_on_the_same_card(teacher)
+        refusal = InputError(
+            f"train.teacher: each teacher needs a device of its own, beside the trainer's, and this "
+            f"machine has {machine.describe(self._count)}. Lower train.teacher_replicas, or start "
+            "the services with `tunixctl serve`, and the teacher on another machine."
+        )
+        # A forward pass is a third of the trainer's work, so a quarter of the machine is tried first.
+        each = 1
+        while 2 * each * replicas <= self._count / 4:
+            each *= 2
+        while each * replicas < self._count:
+            try:
+                return self._teachers_apart(teacher, each)
+            except InputError as error:
+                refusal, each = error, 2 * each
+        raise refusal
+
+    def _teachers_apart(self, teacher: ModelConfig, each: int) -> DeviceLayout:
+        machine, replicas = self._machine, self._config.train.teacher_replicas
+        first = self._count - each * replicas
+        parts = [machine.units[start : start + each] for start in range(first, self._count, each)]
+        needed = self._teacher_bytes(teacher, each)
+        check_teacher_fits(needed, self._capacity(machine.units[first:]), "Give it more devices")
+        rest = replace(machine, units=machine.units[:first], is_whole=False)
+        layout = _Chooser(self._config, rest, self._variables).choose()
+        who = "the teacher" if replicas == 1 else f"{replicas} teachers"
+        return replace(
+            layout,
+            summary=f"{machine.describe(each * replicas)} for {who}. Beside that, {layout.summary}",
+            teachers=[self._given(part) for part in parts],
+        )
+
+    def _teachers_on_the_same_card(self, teacher: ModelConfig) -> DeviceLayout:
+        """Processes can share a GPU, each with a fixed share of its memory."""
+        (card,), replicas = self._machine.units, self._config.train.teacher_replicas
+        share, whole = self._gpu_share(card), self._capacity([card])
+        taken = share / 3
+        if whole:
+            needed = _TEACHER_MARGIN * replicas * self._teacher_bytes(teacher, 1)
+            check_teacher_fits(needed, whole, "Use more devices")
+            taken = share * needed / whole
+        variables = {**self._variables, MEMORY_FRACTION: str(share - taken)}
+        layout = _Chooser(self._config, self._machine, variables).choose()
+        own = self._given([card]) | {MEMORY_FRACTION: f"{max(taken / replicas, 0.001):.3f}"}
+        summary = f"{layout.summary}. The teacher takes {taken:.0%} of that card's memory"
+        return replace(layout, summary=summary, teachers=[own] * replicas)
+
+    def _teacher_bytes(self, teacher: ModelConfig, units: int) -> float:
+        devices = units * self._machine.devices_per_unit
+        return teacher_bytes(self._config, teacher, devices, self._budget.precision)
 
     def _best(self) -> DeviceLayout:
         """Half each. Failing that, more for the trainer, and failing that, both on all devices."""

@@ -25,9 +25,9 @@ class MemoryBudget:
 
     def __init__(self, config: RunConfig, model: ModelConfig, machine: Machine) -> None:
         usual = "bfloat16" if machine.has_bfloat16 else "float32"
-        precision = usual if config.precision == "auto" else config.precision
+        self.precision = usual if config.precision == "auto" else config.precision
         self._config, self._model, self._platform = config, model, machine.platform
-        self._sizes = model_sizes(model, config.train.lora, precision)
+        self._sizes = model_sizes(model, config.train.lora, self.precision)
         self._weights = self._sizes.weights * self._sizes.element_bytes
 
     def trainer_holds(self, mesh: MeshShape, *, publishes: bool) -> float:

@@ -18,16 +18,19 @@ from tunix_common.agents.tool import settle_format
 from tunix_common.algorithms.configured import ConfiguredFunction
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import EnvironmentConfig, RunConfig
+from tunix_common.config.environments import RubricConfig
 from tunix_common.config.pipeline import ApiConfig
 from tunix_common.environments import TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder, read_chat_templates, weight_files
+from tunix_common.models.teacher import about_the_teacher, check_teacher, teacher_folder
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.terminal import printable
 from tunix_common.user_code.loading import load_object
 from tunix_environment.loading import load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
+from tunix_rollout.scoring.judges import FunctionJudge
 from tunix_sampler.engines.registry import check_installed
 
 
@@ -46,6 +49,7 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
                 notes = check_prompt(environment, key, tasks[0])
                 digests[f"the {key} of {environment.name}"] = tasks.digest
                 say(f"{environment.name}: {_describe(tasks, key, notes)}")
+    _check_scorers(config, say)
     if api := config.eval.api:
         say(f"Model: {api.model} at {api.url}")
         asyncio.run(_check_api(api, config.eval_temperature))
@@ -59,10 +63,30 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
     return digests
 
 
-async def _check_api(api: ApiConfig, temperature: float) -> None:
+def _check_scorers(config: RunConfig, say: Callable[[str], None]) -> None:
+    for environment in config.environments:
+        check_judge(config, environment)
+        if isinstance(rubric := environment.judge, RubricConfig):
+            say(f"{environment.name}: judged by {rubric.model} at {rubric.url}")
+            temperature = 1.0 if rubric.temperature is None else rubric.temperature
+            asyncio.run(_check_api(rubric, temperature, f"environments.{environment.name}.judge"))
+    if config.teacher:
+        check_teacher(config)
+        say(f"Teacher: {config.teacher}")
+        folder = teacher_folder(config, weights=True)
+        with about_the_teacher():
+            check_weights(folder)
+
+
+def check_judge(config: RunConfig, environment: EnvironmentConfig) -> None:
+    if isinstance(environment.judge, str):
+        FunctionJudge(config, environment)
+
+
+async def _check_api(api: ApiConfig, temperature: float, section: str = "eval.api") -> None:
     from tunix_rollout.clients.api import ApiClient
 
-    async with ApiClient(api) as client:
+    async with ApiClient(api, section=section) as client:
         await client.check(temperature)
 
 

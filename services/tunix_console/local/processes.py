@@ -142,6 +142,7 @@ def plan_processes(
     kinds: list[tuple[str, str | None, int]] = [
         ("trainer", None, 0 if config.train.steps == 0 else config.train.hosts),
         ("sampler", None, 1 if is_shared else len(layout.samplers)),
+        ("teacher", None, len(layout.teachers)),
         ("broker", None, 1),
         ("rollout", None, config.rollout.replicas),
         *(("environment", environment.name, environment.replicas) for environment in hosted),
@@ -155,6 +156,7 @@ def plan_processes(
         "trainer": next(iter(addresses["trainer", None]), config.network.trainer),
         "coordinator": next(free),
         "samplers": addresses["sampler", None] or config.network.samplers,
+        "teachers": addresses["teacher", None] or config.network.teachers,
         "environments": {e.name: addresses["environment", e.name] for e in hosted},
     }
     common = [
@@ -184,6 +186,8 @@ def plan_processes(
             elif service == "sampler":
                 command += for_samplers
                 variables = layout.samplers[number]
+            elif service == "teacher":
+                variables = layout.teachers[number]
             log = config.run_dir / "logs" / f"{label}.log"
             processes.append(Process(label, service, address, command, log, variables))
     if trainers := [process for process in processes if process.service == "trainer"]:
@@ -201,7 +205,7 @@ def stop_all(processes: Sequence[Process], drain_seconds: float = 0) -> None:
     """
     try:
         for process in processes:
-            if process.service in ("rollout", "sampler"):
+            if process.service in ("rollout", "sampler", "teacher"):
                 process.kill()
         if any(process.service == "broker" and process.status is None for process in processes):
             _terminate([p for p in processes if p.service == "trainer"], drain_seconds)

@@ -161,6 +161,8 @@ def _code_files(config: RunConfig) -> list[Path]:
     references: list[str] = []
     for environment in config.environments:
         references += filter(None, [environment.cls, environment.agent.cls])
+        if isinstance(environment.judge, str):
+            references.append(environment.judge)
         for args in (environment.args, environment.agent.args):
             map_references(args, references.append)
     named = {reference.rpartition(":")[0] for reference in references}

@@ -58,6 +58,8 @@ def _table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]])
 def _headline(status: Figures) -> Text:
     of = f" of {status['steps']}" if status["steps"] else ""
     text = f"{status['run']}: {status['state']}, step {status['published']}{of}"
+    if status["state"] == "running" and (scoring := status.get("scoring")):
+        text += f", {scoring} {'group' if scoring == 1 else 'groups'} being scored"
     if score := status["last_evaluation"]:
         text += f", held-out reward {_number(score['reward'])} after step {score['step']}"
     return Text(printable(text))
@@ -84,7 +86,9 @@ def _awaited_table(status: Figures) -> Table:
     )
     rows = (
         [
-            *(e[key] for key in ("environment", "group", "index")),
+            e["environment"],
+            e["group"],
+            "all" if e["index"] is None else e["index"],
             f"{e['seconds']:.1f} s",
             f"{_activity(e)}, for {e['cause_seconds']:.1f} s",
         ]
@@ -110,6 +114,7 @@ def _step_facts(line: Figures) -> Iterator[str]:
         ("depth {}", "depth", "d"),
         ("logprob gap {}", "logprob_gap", ".1e"),
         ("entropy {}", "entropy", ".3g"),
+        ("KL from the teacher {}", "teacher_kl", ".3g"),
         ("replies cut off {}", "cut_off_replies", ".0%"),
         ("{} segments an episode", "segments_per_episode", ".3g"),
         ("padding {}", "padding", ".0%"),

@@ -52,7 +52,7 @@ class Progress:
     def starting(self, name: str) -> None:
         if name not in self._starting:
             self._starting.append(name)
-        if name in ("trainer", "sampler", "sampler-0"):
+        if name in ("trainer", "sampler", "sampler-0", "teacher", "teacher-0"):
             self._say(f"{name}: loading the model and compiling")
 
     def ready(self, name: str) -> None:
@@ -115,8 +115,9 @@ class Progress:
         )
         if forks := line.get("counts", {}).get("forks"):
             totals += f", {_counted(forks, 'fork')}"
+        kl = f"KL from the teacher {line['teacher_kl']:.3g}, " if "teacher_kl" in line else ""
         self._say(
-            f"step {line['step']}{of}: reward {line['reward']:.2f}, {line['episodes']} episodes, "
+            f"step {line['step']}{of}: reward {line['reward']:.2f}, {kl}{line['episodes']} episodes, "
             f"staleness {line['staleness_max']}, trainer {line['trainer_busy']:.0%} busy{cut_off}"
             f"{totals}"
         )
@@ -136,7 +137,8 @@ class Progress:
             )
             if line["logprob_gap"] > _GAP_TOLERANCE:
                 self.warn("at equal weights they should agree. The two compute different models.")
-        self._flat_steps = 0 if line["groups_with_spread"] else self._flat_steps + 1
+        has_signal = line["groups_with_spread"] or self._config.teacher
+        self._flat_steps = 0 if has_signal else self._flat_steps + 1
         if self._flat_steps == _FLAT_STEPS:
             self.warn(
                 f"for {_FLAT_STEPS} steps, the episodes of each group have had equal rewards, so "

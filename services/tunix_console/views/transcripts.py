@@ -7,8 +7,8 @@ from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.text import Text
 
-from tunix_broker.monitoring.transcript import NOTE, transcript
 from tunix_common.terminal import printable
+from tunix_common.transcript import NOTE, transcript
 from tunix_common.user_code.conversion import to_text
 
 _STYLES = {NOTE: "yellow", "system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}

@@ -1,4 +1,4 @@
-"""The client of an OpenAI-compatible API, for an evaluation of a model that is served elsewhere."""
+"""The client of an OpenAI-compatible API, for a judge or an evaluated model that is served elsewhere."""
 
 import asyncio
 import contextlib
@@ -47,9 +47,10 @@ class _Failed(ApiError):
 class ApiClient:
     """Calls Chat Completions, inside an `async with` block. One serves all of a worker's episodes."""
 
-    def __init__(self, config: ApiConfig, workers: int = 1) -> None:
-        """The `workers` share `max_calls`."""
+    def __init__(self, config: ApiConfig, workers: int = 1, section: str = "eval.api") -> None:
+        """The `workers` share `max_calls`. `section` is where the run file has `config`."""
         self._config = config
+        self._section = section
         self._key_file = TokenFile(config.key_file) if config.key_file else None
         if not re.fullmatch("[!-~]*", self._key):
             raise InputError(f"{_KEY_VARIABLE} holds a space or a character that no key has.")
@@ -88,7 +89,7 @@ class ApiClient:
         except _Failed as failure:
             url, cure = self._config.url, await self._cure(failure)
             raise InputError(
-                f"eval.api: {url} {str(failure).rstrip('.')}. {cure}".strip()
+                f"{self._section}: {url} {str(failure).rstrip('.')}. {cure}".strip()
             ) from None
 
     async def _cure(self, failure: _Failed) -> str:
@@ -96,16 +97,20 @@ class ApiClient:
         if failure.status in (401, 403):
             if self._key:
                 return f"Check the key in {config.key_file or _KEY_VARIABLE}."
-            return f"Put a key in {_KEY_VARIABLE}, or in a file that eval.api.key_file names."
+            return (
+                f"Put a key in {_KEY_VARIABLE}, or in a file that {self._section}.key_file names."
+            )
         if failure.status and may_pass(failure.status):
             return ""
         served = await self._served_models() if failure.status else []
         if served and config.model not in served:
             more = ", ..." if len(served) > _LISTED_MODELS else "."
-            return f"Check eval.api.model. It lists {', '.join(served[:_LISTED_MODELS])}{more}"
+            return (
+                f"Check {self._section}.model. It lists {', '.join(served[:_LISTED_MODELS])}{more}"
+            )
         if failure.status in (400, 422) or served:
             return ""
-        return "Check eval.api.url, which usually ends in /v1, and eval.api.model."
+        return f"Check {self._section}.url, which usually ends in /v1, and {self._section}.model."
 
     async def _served_models(self) -> list[str]:
         with contextlib.suppress(_Failed, KeyError, TypeError):
@@ -162,7 +167,7 @@ class ApiClient:
         except aiohttp.ClientError as error:
             raise _Failed(f"does not answer: {self._quoted(first_line(error))}") from None
         except TimeoutError:
-            limit = f"eval.api.timeout ({self._config.timeout:g} s)"
+            limit = f"{self._section}.timeout ({self._config.timeout:g} s)"
             raise _Failed(f"does not answer within {limit}") from None
         try:
             answer = parse_json(text)

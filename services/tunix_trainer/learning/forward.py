@@ -1,16 +1,17 @@
 """The trainer's logprob of each target in a batch of tree rows."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
+from tunix_common.algorithms.base import Column
 from tunix_common.models.decoder import Activation, Decoder, Operators, TokenSplit
 from tunix_common.models.placement import FSDP, ROWS, TENSOR, Placement
-from tunix_common.protos.broker_pb2 import RowCosts
+from tunix_common.protos.broker_pb2 import Bucket, RowCosts
 from tunix_trainer.attention.backends import attention_for, recurrence_for, tile_side
-from tunix_trainer.learning.batches import Batch
+from tunix_trainer.learning.batches import Batch, empty_batch
 from tunix_trainer.learning.head import OutputHead
 
 Move = Callable[[Array], Array]
@@ -46,6 +47,16 @@ def target_logprobs(
     hidden = split.gather(model.norm(hidden))
     scores = head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
     return TargetScores(*scores, routes)
+
+
+def placed_batch(bucket: Bucket, columns: Sequence[Column], placement: Placement) -> Batch:
+    """The shapes of a batch in this bucket, with its rows split over the devices."""
+
+    def placed(array: Any) -> ShapeDtypeStruct:
+        sharding = placement.sharding(ROWS) if array.ndim else placement.replicated
+        return ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return jax.tree.map(placed, empty_batch(bucket, columns))
 
 
 def row_costs(placement: Placement) -> RowCosts:

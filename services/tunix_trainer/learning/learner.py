@@ -68,7 +68,7 @@ class Learner:
 
         self._batches = {bucket.length: programs.batch(bucket) for bucket in self.buckets}
         steps = [functools.partial(programs.fitted, bucket) for bucket in self.buckets]
-        *compiled, self._update, self._clear, self._copy, self._probe, zeros = _compile(
+        *compiled, self._update, self._clear, self._copy, self._probe, zeros = compile_programs(
             *steps,
             programs.update,
             programs.clear,
@@ -87,20 +87,20 @@ class Learner:
 
     def start_from(self, tensors: StoredTensors) -> None:
         """Begins a new run, from the model's own weights."""
-        self._frozen = _load(tensors, self._programs.frozen)
+        self._frozen = load_params(tensors, self._programs.frozen)
         programs, shapes = self._programs, self._programs.policy
         if self._config.train.lora:
             adapter = new_adapter(shapes, self._config.seed)
             params = jax.tree.map(_spread, adapter, shardings_of(shapes))
         else:
-            params = _load(tensors, shapes)
+            params = load_params(tensors, shapes)
         for name, values in programs.own_parameters.items():
             params[name] = _spread(values, self.shapes.params[name].sharding)
         self.state = State(params, programs.new_optimizer().compile()(params))
 
     def load_frozen(self, tensors: StoredTensors) -> None:
         """Loads what no checkpoint holds. A learner that is given a restored `state` needs this."""
-        self._frozen = _load(tensors, self._programs.frozen)
+        self._frozen = load_params(tensors, self._programs.frozen)
 
     def accumulate(self, message: MicroBatch) -> Launched:
         """Has the devices add the micro-batch's gradient to the step's sum, and does not wait.
@@ -175,14 +175,14 @@ class Learner:
         return np.asarray(self._probe(self.state.params, self._frozen, everywhere))
 
 
-def _compile(*programs: Callable[[], Lowered | Fitted]) -> list[Compiled]:
+def compile_programs(*programs: Callable[[], Lowered | Fitted]) -> list[Compiled]:
     """XLA compiles each in a thread, while Python traces the next."""
     with ThreadPoolExecutor(_COMPILE_THREADS) as threads:
         jobs = [threads.submit(copy_context().run, lower().compile) for lower in programs]
         return [job.result() for job in jobs]
 
 
-def _load(tensors: StoredTensors, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
+def load_params(tensors: StoredTensors, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
     """Each host reads only its own devices' shards, and holds one parameter's at a time."""
 
     def load(name: str, shape: jax.ShapeDtypeStruct) -> jax.Array:

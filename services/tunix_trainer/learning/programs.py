@@ -18,13 +18,13 @@ from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
 from tunix_common.models.parameters import is_transposed
-from tunix_common.models.placement import ROWS, Placement, device_bytes, shardings_of
+from tunix_common.models.placement import Placement, device_bytes, shardings_of
 from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
-from tunix_trainer.learning.batches import Batch, bucket_ladder, empty_batch
+from tunix_trainer.learning.batches import Batch, bucket_ladder
 from tunix_trainer.learning.expert_load import EXPERT_LOAD, count_load
-from tunix_trainer.learning.forward import TargetScores, target_logprobs
+from tunix_trainer.learning.forward import TargetScores, placed_batch, target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 from tunix_trainer.learning.loss import loss_inputs, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
@@ -83,11 +83,7 @@ class TrainPrograms:
         self.remat = RematPolicy(config.train.remat, model, placement, held, gradient)
 
     def batch(self, bucket: Bucket) -> Batch:
-        def placed(array: Any) -> ShapeDtypeStruct:
-            sharding = self._placement.sharding(ROWS) if array.ndim else self._placement.replicated
-            return ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-        return jax.tree.map(placed, empty_batch(bucket, self.algorithm.columns))
+        return placed_batch(bucket, self.algorithm.columns, self._placement)
 
     def accumulate(self, bucket: Bucket, keep: Kept | None = None) -> Lowered:
         """(params, frozen, gradient sum, batch) -> (gradient sum, the metrics' sums)

@@ -47,6 +47,11 @@ def host_memory_gib(config: RunConfig, sizes: ModelSizes, tpu: Slice) -> dict[st
     }
 
 
+def teacher_memory_gib(sizes: ModelSizes) -> int:
+    """It loads one parameter of all layers at a time, in float32: up to a third of the model."""
+    return _RUNTIME_GIB + math.ceil(sizes.weights / 3 * (4 + sizes.element_bytes) / _GIB)
+
+
 def requested_memory_gib(config: RunConfig) -> dict[str, float]:
     """For each service whose `memory` the `deploy` section gives, what its pods request."""
     roles = ("trainer", "sampler", *_WITHOUT_WEIGHTS_GIB)

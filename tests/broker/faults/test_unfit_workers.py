@@ -14,6 +14,7 @@ from tunix_common.protos import broker_pb2, broker_pb2_grpc
 from tunix_common.protos.broker_pb2 import CollectRequest, WorkerStatus
 from tunix_common.rpc.channels import connect
 from tunix_common.rpc.server import Server
+from tunix_rollout.scoring.scorer import Scorer
 from tunix_rollout.worker import RolloutWorker
 
 UP = SimpleNamespace(ready=True)
@@ -32,7 +33,8 @@ async def test_the_worker_ends_with_the_cause(configure, changes, cause):
     broker, server = service.Broker(state.run, state.store), Server(state.config, free_address())
     server.add(broker, broker_pb2_grpc.add_BrokerServiceServicer_to_server, broker_pb2.DESCRIPTOR)
     setups = {environment.name: SimpleNamespace(hosts=UP) for environment in config.environments}
-    worker = RolloutWorker("w", config, setups, SimpleNamespace(pool=UP, load=0), asyncio.Event())
+    samplers = SimpleNamespace(pool=UP, load=0)
+    worker = RolloutWorker("w", config, setups, samplers, Scorer(config, {}), asyncio.Event())
     async with server.running(), connect(config, server.address) as channel:
         pump = asyncio.create_task(broker.pump())
         with pytest.RaisesGroup(pytest.RaisesExc(InputError, match=cause)):

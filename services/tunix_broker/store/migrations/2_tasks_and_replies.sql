@@ -29,6 +29,11 @@ CREATE TABLE owed_tasks (
 );
 ALTER TABLE groups ADD COLUMN repeats INTEGER;  -- the place that it plays again; it has none of its own
 
+-- A group that a judge or a teacher scores has the state `scoring` once its episodes are stored. They may
+-- yet gain a reward or become errors, so the metrics count them when the group ends.
+ALTER TABLE groups ADD COLUMN is_scored INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX scored_groups_by_end ON groups (ended) WHERE is_scored;
+
 -- Under episodes.keep_steps, a group's bodies and its task leave in two stages. First it is given a
 -- file, with all the other groups of that file. Then they are deleted, a few groups at a time.
 CREATE TABLE archive_files (

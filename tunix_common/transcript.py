@@ -1,4 +1,4 @@
-"""Lays out an episode's tree of replies as one list of messages, for a terminal or the dashboard.
+"""Lays out an episode's tree of replies as one list of messages, for a person or a judge to read.
 
 Every reply is in it once, as it was sampled, after the messages that the model was shown for it.
 """
@@ -6,7 +6,7 @@ Every reply is in it once, as it was sampled, after the messages that the model 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-Json = dict[str, Any]
+from tunix_common.episode_json import Json
 
 NOTE = "note"
 """The role of what the list says about the conversation. No model was shown it."""
