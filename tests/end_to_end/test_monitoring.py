@@ -196,7 +196,7 @@ def test_status_of_a_finished_run(run):
     status = json.loads(line, parse_constant=pytest.fail)
     assert (status["state"], status["published"]) == ("finished", STEPS)
     assert status["mix"] == {"library": {"groups": 14, "share": 1, "weight": 1}}
-    assert "admission is the limit" in status["advice"]
+    assert "so that more episodes run at once" in status["advice"]
     assert "finished, step 7 of 7" in command("status", run.dir)
 
 

@@ -1,4 +1,4 @@
-"""Turns the recent figures into one sentence: what to scale, or why more replicas will not help."""
+"""Turns the recent figures into brief advice: what to scale, or why more replicas will not help."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _SUBJECTS = {
     Cause.SAMPLER_QUEUE: "a place in a sampler",
     Cause.GENERATION: "generation",
     Cause.WEIGHTS: "the weights to reach the samplers",
-    Cause.STALENESS: "groups that may not start yet",
+    Cause.STALENESS: "groups that the staleness limit holds back",
     Cause.COMPILE: "compilation",
     Cause.CHECKPOINT: "checkpoints",
     Cause.OTHER: "the broker and the rollout workers",
@@ -56,15 +56,15 @@ def advise(
         return f"{fact}: more replicas will not help, so check the broker's disk and the network."
     at_bound = pipeline["depth"] in ("auto", pipeline["max_staleness"])
     key = "pipeline.max_staleness" if at_bound else "pipeline.depth"
-    return f"{fact}: admission is the limit and more replicas will not help, so raise `{key}`."
+    return f"{fact}: raise `{key}`, so that more episodes run at once. More replicas will not help."
 
 
 def _trouble(recent: Mapping[str, Any] | None, situation: Mapping[str, Any]) -> str | None:
     """What holds the run up now, which the figures of its past steps cannot show."""
     if suspects := situation.get("suspects"):
         return (
-            f"A service keeps being lost, so {suspects} groups are being played apart to find the "
-            "task that causes it: see the logs of the environment hosts and the rollout workers."
+            f"A service keeps dying, so {suspects} groups are being played separately to find the "
+            "task that kills it: see the logs of the environment hosts and the rollout workers."
         )
     if situation.get("no_teacher"):
         return "No teacher is ready: see its log, or on Kubernetes start its Deployment."
@@ -118,7 +118,7 @@ def _what_to_scale(
         if replica["cpu"] >= _SATURATED
     )
     if cause == Cause.SCORING and wait.get("detail") == Detail.TEACHER:
-        return "scale the teacher Deployment"
+        return f"add teachers, {_by('train.teacher_replicas')}"
     if cause == Cause.SCORING and wait.get("detail") == Detail.JUDGE:
         return "judge more groups at once, with a higher `pipeline.max_staleness` or `max_calls`"
     if cause == Cause.SAMPLER_QUEUE or (
@@ -126,20 +126,26 @@ def _what_to_scale(
     ):
         if any(waited["detail"] == Detail.SHARED_DEVICES for waited in recent["waited_for"]):
             return "it shares its devices with the sampler, so run on more of them"
-        return "scale the sampler Deployment"
+        return f"add samplers, {_by('sampler.replicas')}"
     if cause in (Cause.ENVIRONMENT, Cause.REWARD) and (
         wait.get("detail") == Detail.NO_REPLICA or saturated[environment]
     ):
-        kind = "environment Deployment" if environment in hosted else "servers"
-        return f"scale the {kind} of `{environment}`"
+        if environment in hosted:
+            return f"add hosts for it, {_by(f'environments.{environment}.replicas')}"
+        return f"add servers for `{environment}`"
     # A server with no thread free leaves a new stream unanswered, which looks like a slow Reset.
     if wait.get("detail") == Detail.RESET and environment not in hosted:
         return (
             f"the servers of `{environment}` are slow to start an episode, so give them a thread "
-            "for each open episode, or scale them"
+            "for each open episode, or add servers"
         )
     if cause not in (Cause.COMPILE, Cause.CHECKPOINT) and (
         situation["workers_full"] >= 0.5 or saturated["rollout"]
     ):
-        return "scale the rollout Deployment, whose workers have no room"
+        return f"the rollout workers are full, so add some, {_by('rollout.replicas')}"
     return None
+
+
+def _by(key: str) -> str:
+    """On Kubernetes, the run file sets only the count that a Deployment starts with."""
+    return f"with `{key}` or `kubectl scale`"

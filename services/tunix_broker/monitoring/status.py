@@ -45,6 +45,7 @@ def read_status(store: RunStore) -> dict[str, Any]:
     # A status is read every few seconds, so it does not go through all of a long run's episodes.
     before = max(store.published() - _RECENT_STEPS, 0)
     troubles = count_troubles(store.reports.troubled_since(store.reports.published_at(before)))
+    scores = [dict(row) for row in store.reports.evaluation_rewards() if row["reward"] is not None]
     return {
         "run": store.run_dir.absolute().name,
         "model": (config.get("eval", {}).get("api") or config).get("model"),
@@ -58,6 +59,8 @@ def read_status(store: RunStore) -> dict[str, Any]:
         "troubles_since_step": before + 1,
         "last_step": steps[-1] if steps else None,
         "last_evaluation": next(iter(store.reports.last_metrics("evaluations", 1)), None),
+        "first_evaluation": scores[0] if scores else None,
+        "best_evaluation": max(reversed(scores), key=lambda score: score["reward"], default=None),
         "mix": _mix(store, environments),
     }
 

@@ -5,8 +5,10 @@ and decode a bounded number of episodes and steps, however long the run is.
 """
 
 import contextlib
+import json
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,28 +31,58 @@ _MAX_POINTS = 300
 _MAX_LANES = 256
 _MAX_SPANS = 4000
 _PAGE = 25
-# These are the largest part of a step's figures, and no curve is drawn from them.
-_NOT_DRAWN = ("samplers", "waited_for", "counts", "reward_parts", "troubles")
+_MAX_SIDE_BY_SIDE = 16
+_MAX_REWARD_PARTS = 10
+_TASK_WINDOW = 100_000
+_TASK_CHARACTERS = 300
+# These are the largest part of a line of metrics, and no curve is drawn from them.
+_NOT_DRAWN = ("samplers", "waited_for", "counts", "troubles", "statuses")
 
 
 def status(store: RunStore) -> Iterator[Item]:
     yield read_status(store)
 
 
+def settings(store: RunStore) -> Iterator[Item]:
+    """The run file as the broker last started with it, with its defaults filled in."""
+    yield store.config() or {}
+
+
 def curves(store: RunStore) -> Iterator[Item]:
-    """The figures of evenly spaced steps up to the last, and every evaluation's score."""
-    published = store.published()
+    """The figures of evenly spaced steps up to the last, and likewise of the evaluations."""
+    reports, published = store.reports, store.published()
     stride = math.ceil(published / _MAX_POINTS) or 1
-    steps = []
-    for step in reversed(range(published, 0, -stride)):
-        line = store.reports.step_metrics(step) or {}
-        line["environments"] = {
-            name: {"reward": figures["reward"]}
-            for name, figures in line.get("environments", {}).items()
+    evaluated = _evenly_spaced([row["step"] for row in reports.evaluation_rewards()], _MAX_POINTS)
+    yield {
+        "stride": stride,
+        "began": reports.began_at(),
+        "steps": [_drawn(reports.step_metrics(n)) for n in reversed(range(published, 0, -stride))],
+        "evaluations": [_drawn(reports.evaluation_metrics(step)) for step in evaluated],
+    }
+
+
+def _drawn(line: Item | None) -> Item:
+    """What the curves need of a step's or an evaluation's line."""
+    line = line or {}
+    drawn = {key: value for key, value in line.items() if key not in _NOT_DRAWN}
+    drawn["environments"] = {
+        name: {"reward": figures["reward"]}
+        for name, figures in line.get("environments", {}).items()
+    }
+    if "reward_parts" in line:
+        drawn["reward_parts"] = dict(list(line["reward_parts"].items())[:_MAX_REWARD_PARTS])
+    if "troubles" in line:
+        drawn["troubles"] = {
+            kind: sum(counts.values()) for kind, counts in line["troubles"].items()
         }
-        steps.append({key: value for key, value in line.items() if key not in _NOT_DRAWN})
-    scores = [dict(row) for row in store.reports.evaluation_rewards()]
-    yield {"stride": stride, "steps": steps, "evaluations": scores}
+    return drawn
+
+
+def _evenly_spaced(items: Sequence[Any], most: int) -> list[Any]:
+    """The first and the last are among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
 
 
 def timeline(store: RunStore, last: Number | None = None, steps: Number = 4) -> Iterator[Item]:
@@ -116,6 +148,72 @@ def episode(store: RunStore, id: Number) -> Iterator[Item]:
         )
 
 
+def group(store: RunStore, id: Number) -> Iterator[Item]:
+    """A group's episodes, best first. The messages that they all begin with are given once."""
+    if not (rows := store.reports.summaries_of_group(id)):
+        return
+    shown: list[Item] = []
+    prompts = []
+    for row in _evenly_spaced(rows, _MAX_SIDE_BY_SIDE):
+        task_json, body = contents_of(store, id, row["id"])
+        conversation = conversation_of(body)
+        messages = transcript(conversation)
+        if conversation["replies"]:
+            prompts.append(messages[: conversation["replies"][0]["message"] or 0])
+        figures = store.reports.episode_figures(row["id"])
+        shown.append(
+            dict(
+                row,
+                transcript=messages,
+                error=body.error,
+                reward_parts=json.loads(figures["reward_parts"]),
+                reply_advantages=json.loads(figures["reply_advantages"] or "null"),
+                left_out=bool(figures["left_out"]),
+            )
+        )
+    in_step = zip(*prompts, strict=False)
+    shared = [each[0] for each in takewhile(lambda each: each.count(each[0]) == len(each), in_step)]
+    for one in shown:
+        if one["transcript"][: len(shared)] == shared:
+            del one["transcript"][: len(shared)]
+    yield {"size": len(rows), "task_json": task_json, "shared": shared, "episodes": shown}
+
+
+def failing_tasks(store: RunStore) -> Iterator[Item]:
+    """The tasks of which no episode has passed, by the rule of pass@k."""
+    config = store.config() or {}
+    rule = config.get("eval", {})
+    passing, part = rule.get("pass_reward", 1.0), rule.get("pass_part")
+    rows = store.reports.hardest_tasks(
+        part=part,
+        passing=passing - 1e-6,  # Parts such as 0.7 + 0.2 + 0.1 add up to a hair less than 1.
+        window=_TASK_WINDOW,
+        limit=_PAGE,
+        # A demonstration is not graded, so it cannot fail.
+        only_held_out=config.get("train", {}).get("algorithm") == "sft",
+    )
+    tasks = [
+        {key: row[key] for key in ("environment", "last_group", "episodes", "errors", "best")}
+        | {"reward": row["reward"], "split": "eval" if row["held_out"] else "train"}
+        # One that is in the archive is fetched only when somebody opens its group.
+        | {
+            "text": store.task_json(row["last_group"])[:_TASK_CHARACTERS]
+            if row["on_disk"]
+            else None
+        }
+        for row in rows
+        if row["never_passed"]
+    ]
+    yield {
+        "pass_reward": passing,
+        "pass_part": part,
+        "window": _TASK_WINDOW if store.reports.summary(_TASK_WINDOW + 1) else None,
+        "played": rows[0]["tasks"] if rows else 0,
+        "failing": rows[0]["failing_tasks"] if rows else 0,
+        "tasks": tasks,
+    }
+
+
 def episodes(
     store: RunStore,
     step: Number | None = None,
@@ -139,7 +237,19 @@ def trace(store: RunStore, first: Number = 1, last: Number | None = None) -> Ite
 
 _checked = pydantic.validate_call(config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 _VIEWS: dict[str, Callable[..., Iterator[Item]]] = {
-    view.__name__: view for view in (status, curves, timeline, browse, episode, episodes, trace)
+    view.__name__: view
+    for view in (
+        status,
+        settings,
+        curves,
+        timeline,
+        browse,
+        episode,
+        group,
+        failing_tasks,
+        episodes,
+        trace,
+    )
 }
 
 

@@ -17,7 +17,7 @@ _FIGURES = "SELECT episodes.*, environment FROM groups JOIN episodes ON group_id
 _EPISODES = "episodes CROSS JOIN groups ON group_id = groups.id"
 _BY_GROUP = "groups CROSS JOIN episodes ON group_id = groups.id"
 _SUMMARY = f"""SELECT episodes.id, environment, group_id AS "group", idx AS "index", status, reward,
-                      step, evaluation, turns, tokens, seconds, started, episodes.ended
+                      advantage, step, evaluation, turns, tokens, seconds, started, episodes.ended
                FROM {_EPISODES}"""
 _IN_STEP_AND_SPLIT = """(:step IS NULL OR step = :step OR evaluation = :step)
                         AND (:split IS NULL OR (evaluation IS NULL) = (:split = 'train'))"""
@@ -67,6 +67,10 @@ class Reports:
         """Oldest first."""
         query = f"SELECT metrics FROM {series} WHERE metrics IS NOT NULL ORDER BY step DESC LIMIT ?"
         return [json.loads(text) for text in reversed(self._db.column(query, count))]
+
+    def evaluation_metrics(self, step: int) -> dict[str, Any] | None:
+        text = self._db.value("SELECT metrics FROM evaluations WHERE step = ?", step)
+        return json.loads(text) if text else None
 
     def evaluation_rewards(self) -> list[Row]:
         query = """SELECT step, json_extract(metrics, '$.reward') AS reward FROM evaluations
@@ -181,6 +185,11 @@ class Reports:
     def summary(self, id: int) -> Row | None:
         return next(iter(self._db.rows(f"{_SUMMARY} WHERE episodes.id = ?", id)), None)
 
+    def summaries_of_group(self, group: int) -> list[Row]:
+        """The highest reward first, and those that failed last."""
+        order = "reward DESC, advantage DESC, idx"
+        return self._db.rows(f"{_SUMMARY} WHERE group_id = ? ORDER BY {order}", group)
+
     def summaries_during(self, start: float, end: float) -> list[Row]:
         """Slowest first."""
         during = "episodes.ended > ? AND episodes.ended - seconds < ?"
@@ -210,4 +219,50 @@ class Reports:
             status=status,
             limit=limit,
             offset=offset,
+        )
+
+    # Tasks
+
+    def hardest_tasks(
+        self, *, part: str | None, passing: float, window: int, limit: int, only_held_out: bool
+    ) -> list[Row]:
+        """The tasks that were played twice or more, among the groups of the last `window` episodes.
+
+        It gives `limit` training tasks and as many held-out ones. Those that `never_passed` lead, the
+        most often played first. An episode passes if its reward, or that `part` of it, reaches
+        `passing`. Each row also has the totals over all tasks.
+        """
+        # Format 1 has no digests, so there a task is known by its text.
+        columns = self._db.column("SELECT name FROM pragma_table_info('groups')")
+        task = "task_json" if "task_json" in columns else "task"
+        of_part = "(SELECT total(value) FROM json_each(reward_parts) WHERE key = :part)"
+        query = f"""
+            WITH by_group AS (
+                SELECT group_id, count(*) AS played, count(reward) AS graded, total(reward) AS sum,
+                       max(CASE WHEN reward IS NOT NULL THEN {of_part if part else "reward"} END) AS best
+                FROM episodes
+                WHERE group_id >= coalesce((SELECT group_id FROM episodes
+                                            WHERE id = (SELECT max(id) FROM episodes) - :window), 0)
+                GROUP BY group_id),
+            by_task AS (
+                SELECT environment, evaluation IS NOT NULL AS held_out, max(groups.id) AS last_group,
+                       sum(played) AS episodes, sum(played - graded) AS errors, max(best) AS best,
+                       total(sum) / nullif(sum(graded), 0) AS reward, max(on_disk) AS on_disk,
+                       coalesce(max(best) < :passing, 1) AS never_passed
+                FROM by_group CROSS JOIN groups ON group_id = groups.id
+                WHERE ended IS NOT NULL AND (evaluation IS NOT NULL OR NOT :only_held_out)
+                GROUP BY environment, held_out, {task} HAVING sum(played) > 1),
+            ranked AS (
+                SELECT *, count(*) OVER () AS tasks, sum(never_passed) OVER () AS failing_tasks,
+                       row_number() OVER (PARTITION BY held_out ORDER BY never_passed DESC,
+                                          episodes DESC, reward, last_group) AS rank
+                FROM by_task)
+            SELECT * FROM ranked WHERE rank <= :limit ORDER BY held_out, rank"""
+        return self._db.rows(
+            query,
+            part=part,
+            passing=passing,
+            window=window,
+            limit=limit,
+            only_held_out=only_held_out,
         )

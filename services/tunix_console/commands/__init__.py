@@ -11,6 +11,10 @@ RunDirOrAddress = Annotated[
     str,
     typer.Argument(metavar="RUN_DIR_OR_ADDRESS", help="A run folder, or its broker's host:port."),
 ]
+OtherRuns = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OTHER_RUN]...", help="More of those, to compare with it."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(

@@ -1,118 +1,111 @@
-// The figures of metrics.jsonl, by step.
+// Which curves are drawn from a run's lines of metrics. `chart.js` explains the options.
+// A comparison of runs takes each chart's first line, or with `eachLine` makes a chart of every line.
 
-import {
-  CAUSES, byId, color, element, labelled, number, percent, read, showTip, surface, ticks,
-} from "./page.js";
+import { CAUSES, causeName, number, percent } from "./page.js";
 
-const PALETTE = ["generation", "environment", "reward", "weights", "compile", "staleness"];
-const [LEFT, HEIGHT, BOTTOM] = [48, 130, 18];
+const MOST_OTHER_CHARTS = 16;
+// Any other number in a step's line, such as one from a user's own loss, gets a chart by its name.
+const KNOWN = new Set(`step time episodes reward reward_std groups_with_spread cut_off_replies entropy
+  segments_per_episode staleness_mean staleness_max depth micro_batches trained_tokens padding loss
+  prefix_sharing grad_norm learning_rate logprob_gap clipped kl skipped_updates compiles trainer_busy
+  seconds sampler_busy trainer_duty_cycle sampled_tokens_per_second trained_tokens_per_second mfu
+  failed_groups filtered_groups teacher_kl`.split(/\s+/));
 
-let data;
+const finePercent = (value) => `${number(value * 100)}%`;
+const namesIn = (lines, pick) => [...new Set(lines.flatMap((line) => Object.keys(pick(line) ?? {})))];
 
-export async function showCurves() {
-  data = (await read("curves")) ?? data;
-  drawAll();
+/** The first groups wait for the services to start, and a restarted service compiles again. */
+function isStarting(line, firstLine) {
+  return line.step <= 1 + (firstLine.depth ?? 0) || line.idle?.compile > 0.2 * line.seconds;
 }
 
-function charts() {
-  const series = (name, pick, lines = data.steps) => ({
-    name, points: lines.map((line) => [line.step, pick(line)]).filter(([, value]) => value != null),
-  });
-  const key = (name, label = name) => series(label, (line) => line[name]);
-  const both = (name) => ["trained", "generated"].map((kind) => series(kind, (line) => line[kind]?.[name]));
-  const names = Object.keys(data.steps.at(-1)?.environments ?? {});
-  const measured = data.steps.filter((line) => line.seconds);
-  const share = (cause) => ({ ...series(cause, (l) => l.idle[cause] / l.seconds, measured), color: cause });
+function series(lines, name, pick) {
+  const points = lines.map((line) => (
+    { x: line.step, y: pick(line), step: line.step, time: line.time, starting: isStarting(line, lines[0]) }));
+  return { name, points: points.filter(({ y }) => Number.isFinite(y)) };
+}
+
+function rewards(lines) {
+  const names = namesIn(lines, (line) => line.environments);
+  const parts = names.length > 1 ? names : [];
   return [
-    { title: "Reward", lines: [
-      key("reward", "training"),
-      series("held out", (line) => line.reward, data.evaluations),
-      ...(names.length > 1 ? names : []).map((name) => series(name, (l) => l.environments[name]?.reward)),
-    ] },
-    { title: "Trainer's time", format: percent, stacked: true, lines: [
-      { ...series("busy", (line) => line.trainer_busy, measured), color: "busy" }, ...CAUSES.map(share),
-    ] },
-    { title: "Episode latency (s)", lines: ["p50", "p95", "p99"].map((p) => series(p, (l) => l.latency?.[p])) },
-    { title: "Tokens a second", lines: [
-      key("sampled_tokens_per_second", "sampled"), key("trained_tokens_per_second", "trained"),
-    ] },
-    { title: "Staleness", lines: [key("staleness_mean", "mean"), key("staleness_max", "most"), key("depth")] },
-    { title: "Episode length (tokens)", lines: both("tokens") },
-    { title: "Episode duration (s)", lines: both("seconds") },
-    { title: "Utilisation", format: percent, lines: [
-      key("trainer_busy", "trainer"), key("sampler_busy", "samplers"), key("padding"), key("mfu", "MFU"),
-    ] },
-    { title: "Reward spread", lines: [key("reward_std", "standard deviation")] },
-    { title: "Entropy", lines: [key("entropy", "nats")] },
-    { title: "Logprob gap", lines: [key("logprob_gap", "trainer against sampler")] },
-    { title: "Prefix sharing", lines: [key("prefix_sharing", "tokens for each one computed")] },
+    series(lines, parts.length ? "all" : null, (line) => line.reward),
+    ...parts.map((name) => series(lines, name, (line) => line.environments?.[name]?.reward)),
   ];
 }
 
-function drawAll() {
-  if (!data) return;
-  const drawn = charts().map((chart) => {
-    const lines = chart.lines.filter((line) => line.points.length)
-      .map((line, index) => ({ color: PALETTE[index % PALETTE.length], ...line }));
-    const canvas = element("canvas");
-    const named = lines.filter((line) => !chart.stacked || line.points.some(([, share]) => share > 0.05));
-    const legend = element("div", "legend", ...named.map((line) => labelled(line.color, line.name)));
-    const card = element("div", "card", element("h2", "", chart.title), canvas, legend);
-    return { format: number, ...chart, lines, canvas, card };
-  }).filter((chart) => chart.lines.length);
-  byId("curves").replaceChildren(...drawn.map((chart) => chart.card));
-  drawn.forEach(draw);
+export function learningCharts({ steps, evaluations }) {
+  const key = (name, label = null) => series(steps, label, (line) => line[name]);
+  const trouble = (kind, label = null) => series(steps, label, (line) => line.troubles?.[kind]);
+  const part = (name) => series(steps, name, ({ reward_parts: parts }) =>
+    parts && (Object.hasOwn(parts, name) ? parts[name] : 0));
+  const parts = namesIn(steps, (line) => line.reward_parts).slice(0, 10);
+  const passes = namesIn(evaluations, (line) => line).filter((name) => name.startsWith("pass@"));
+  const others = namesIn(steps, (line) => line).filter((name) => !KNOWN.has(name)).map((name) => (
+    { title: name, lines: [key(name)], smoothed: true })).filter(({ lines }) => lines[0].points.length);
+  return [
+    { title: "Held-out reward", about: "The mean on tasks that are never trained.",
+      lines: rewards(evaluations), large: true, fitted: true },
+    { title: "Training reward", about: "The mean of each step's episodes.",
+      lines: rewards(steps), large: true, fitted: true, smoothed: true },
+    { title: "Held-out pass rate", about: "The chance that one of k episodes passes.", format: percent,
+      lines: passes.map((name) => series(evaluations, name, (line) => line[name])) },
+    { title: "Reward parts", about: "The mean of each named part.",
+      lines: parts.map(part), smoothed: true, eachLine: true },
+    { title: "Groups that teach", about: "Their advantages are not all 0.",
+      lines: [key("groups_with_spread")], smoothed: true, whole: true },
+    { title: "Entropy", about: "Near 0, the model has stopped exploring.",
+      lines: [key("entropy")], smoothed: true },
+    { title: "Gradient norm", about: "Before max_grad_norm is applied.", lines: [key("grad_norm")], spiky: true },
+    { title: "Clipped tokens", about: "Their probability ratio was out of bounds.",
+      lines: [key("clipped")], format: finePercent, smoothed: true },
+    { title: "Cut-off replies", about: "They reached a token limit.",
+      lines: [key("cut_off_replies")], format: finePercent, smoothed: true },
+    { title: "Tool errors", about: "Calls in a step that raised or timed out.",
+      lines: [trouble("tool_errors")], whole: true },
+    { title: "Failed episodes", about: "They ended in an error or a timeout.",
+      lines: [trouble("failed_episodes")], whole: true },
+    { title: "Sampled tokens", about: "The mean in a trained episode.",
+      lines: [series(steps, null, (line) => line.trained?.sampled_tokens)], smoothed: true },
+    { title: "Loss", about: "What the step minimised.", lines: [key("loss")], smoothed: true },
+    { title: "KL divergence", about: "From the starting model.", lines: [key("kl")], smoothed: true },
+    { title: "KL from the teacher", about: "Distillation lowers it.", lines: [key("teacher_kl")], smoothed: true },
+    { title: "Logprob gap", about: "Between trainer and sampler.",
+      lines: [key("logprob_gap")], smoothed: true },
+    { title: "Learning rate", about: "As scheduled.", lines: [key("learning_rate")] },
+    ...others.slice(0, MOST_OTHER_CHARTS),
+  ];
 }
 
-function draw({ canvas, lines, format, stacked }) {
-  const [context, width] = surface(canvas, HEIGHT);
-  const points = lines.flatMap((line) => line.points);
-  const [steps, values] = [0, 1].map((axis) => points.map((point) => point[axis]));
-  const [first, last] = [Math.min(...steps), Math.max(...steps)];
-  const low = Math.min(0, ...values);
-  const high = stacked ? 1 : Math.max(0, ...values) || (low ? 0 : 1);
-  const column = (width - LEFT) / ((last - first) / data.stride + 1);
-  const margin = stacked ? column / 2 : 8;
-  const x = (step) =>
-    LEFT + margin + (last > first ? (step - first) / (last - first) : 0.5) * (width - LEFT - 2 * margin);
-  const y = (value) => 10 + ((high - value) / (high - low)) * (HEIGHT - BOTTOM - 10);
-
-  for (const tick of ticks(low, high, 4)) {
-    context.fillStyle = color("line");
-    context.fillRect(LEFT, y(tick), width - LEFT, 1);
-    Object.assign(context, { fillStyle: color("quiet"), textAlign: "right" });
-    context.fillText(format(tick), LEFT - 6, y(tick));
-  }
-  context.textAlign = "center";
-  for (const tick of ticks(first, last, 5, 1)) context.fillText(tick, x(tick), HEIGHT - 6);
-
-  const piled = new Map();
-  for (const line of lines) {
-    context.fillStyle = context.strokeStyle = color(line.color);
-    Object.assign(context, { lineWidth: 1.6, lineJoin: "round" });
-    context.beginPath();
-    for (const [step, value] of line.points) {
-      if (stacked) {
-        const base = piled.get(step) ?? 0;
-        piled.set(step, base + value);
-        const wide = column > 5 ? column - 1 : column + 0.5;
-        context.fillRect(x(step) - column / 2, y(base + value), wide, y(0) - y(value));
-      } else {
-        context.lineTo(x(step), y(value));
-        if (line.points.length < 8) context.fillRect(x(step) - 2, y(value) - 2, 4, 4);
-      }
-    }
-    context.stroke();
-  }
-
-  canvas.onmouseleave = (event) => showTip(event, null);
-  canvas.onmousemove = (event) => {
-    const distance = (step) => Math.abs(x(step) - event.offsetX);
-    const near = steps.reduce((best, step) => (distance(step) < distance(best) ? step : best));
-    const rows = lines.flatMap((line) =>
-      line.points.filter(([step]) => step === near).map(([, value]) => `${line.name}: ${format(value)}`));
-    showTip(event, [`step ${near}`, ...rows].join("\n"));
-  };
+export function speedCharts({ steps, stride }) {
+  const key = (name, label = null) => series(steps, label, (line) => line[name]);
+  const both = (name) => [
+    series(steps, "trained", (line) => line.trained?.[name]),
+    series(steps, "all that ended", (line) => line.generated?.[name]),
+  ];
+  const measured = steps.filter((line) => line.seconds);
+  const share = (name, pick) => ({ ...series(measured, causeName(name), pick), color: name });
+  const timed = { timed: true, spiky: true };
+  return [
+    { title: "Step time", about: "In seconds.", lines: [key("seconds")], ...timed },
+    { title: "Trainer's time", about: "Busy, or what it waited for.", format: percent, stacked: true, stride, lines: [
+      share("busy", (line) => line.trainer_busy),
+      ...CAUSES.map((cause) => share(cause, (line) => line.idle[cause] / line.seconds)),
+    ] },
+    { title: "Utilisation", about: "The share of the time spent computing.", format: percent, eachLine: true, lines: [
+      key("trainer_busy", "trainer"), key("sampler_busy", "samplers"), key("mfu", "MFU"),
+    ] },
+    { title: "Tokens a second", about: "Without padding.", ...timed, eachLine: true, lines: [
+      key("sampled_tokens_per_second", "sampled"), key("trained_tokens_per_second", "trained"),
+    ] },
+    { title: "Episode time", about: "In seconds. The lines should agree.", lines: both("seconds"), ...timed },
+    { title: "Episode time, percentiles", about: "In seconds.", ...timed,
+      lines: ["p50", "p95", "p99"].map((name) => series(steps, name, (line) => line.latency?.[name])) },
+    { title: "Episode length", about: "In tokens, with the prompts.", lines: both("tokens") },
+    { title: "Staleness", about: "The trained tokens' age in steps.", lines: [
+      key("staleness_mean", "mean"), key("staleness_max", "most"), key("depth", "steps started ahead"),
+    ] },
+    { title: "Padding", about: "Its share of what the trainer computed.", format: percent, lines: [key("padding")] },
+    { title: "Prefix sharing", about: "Episodes' tokens for each one computed.", lines: [key("prefix_sharing")] },
+  ];
 }
-
-addEventListener("resize", drawAll);

@@ -1,31 +1,47 @@
-// Keeps the page current. Only the status is read each time, and the rest when a step has ended.
+// Keeps a run's page current. Only the status is read each time, and the rest when a step has ended.
 
-import { showCurves } from "./curves.js";
-import { listEpisodes, offerEnvironments } from "./episodes.js";
-import { read, showProblem } from "./page.js";
+import { showCharts } from "./chart.js";
+import { learningCharts, speedCharts } from "./curves.js";
+import { listEpisodes, listFailingTasks, offerEnvironments } from "./episodes.js";
+import { RUN, byId, keepCurrent, progressOf, read, showProblem } from "./page.js";
 import { showStatus } from "./status.js";
 import { showTimeline } from "./timeline.js";
 
+// Finding the failing tasks goes through many episodes, so it is not done after every step.
+const TASKS_MILLISECONDS = 30_000;
+
 let shown;
 let unchanged = 0;
+let tasks = { time: -Infinity };
+
+async function showCurves() {
+  const curves = await read("curves");
+  if (!curves) return;
+  showCharts(byId("learning-curves"), learningCharts(curves));
+  showCharts(byId("curves"), speedCharts(curves));
+}
 
 async function refresh() {
   const status = await read("status");
   if (!status) return;
   showProblem(status.reason);
   showStatus(status);
-  const progress = JSON.stringify([status.published, status.state, status.last_evaluation?.step]);
+  const progress = progressOf(status);
   unchanged = progress === shown ? unchanged + 1 : 0;
+  shown = progress;
+  if (!unchanged) {
+    offerEnvironments(Object.keys(status.mix));
+    await Promise.all([showTimeline(status.published), showCurves(), listEpisodes({ ifOnFirstPage: true })]);
+  }
   // The spans at the end of a step arrive a few seconds after it.
   if (unchanged === 2) await showTimeline();
-  if (unchanged) return;
-  shown = progress;
-  offerEnvironments(Object.keys(status.mix));
-  await Promise.all([showTimeline(status.published), showCurves(), listEpisodes({ ifOnFirstPage: true })]);
+  const isDue = status.state !== "running" || Date.now() - tasks.time > TASKS_MILLISECONDS;
+  if (isDue && tasks.progress !== progress) {
+    tasks = { time: Date.now(), progress };
+    await listFailingTasks();
+  }
   document.body.dataset.step = status.published;
 }
 
-for (;;) {
-  if (!document.hidden || !shown) await refresh().catch(reportError);
-  await new Promise((resolve) => setTimeout(resolve, 2000));
-}
+byId("all-runs").hidden = RUN === null;
+keepCurrent(refresh);

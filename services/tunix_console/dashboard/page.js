@@ -5,6 +5,15 @@ export const CAUSES = [
   "compile", "checkpoint", "other",
 ];
 
+const CAUSE_NAMES = {
+  environment: "environments", reward: "rewards", sampler_queue: "sampler's queue", weights: "new weights",
+  staleness: "staleness limit", compile: "compiling", checkpoint: "checkpoints", other: "other work",
+};
+export const causeName = (cause) => CAUSE_NAMES[cause] ?? cause;
+
+/** This run's place among those that are compared, or null. */
+export const RUN = new URLSearchParams(location.search).get("run");
+
 export const byId = (id) => document.getElementById(id);
 export const color = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
@@ -22,6 +31,15 @@ export function table(columns, rows) {
   return element("table", "", element("thead", "", row("th", columns)), body);
 }
 
+/** Makes each row of a table call `choose` with its place, on a click or on Enter. */
+export function selectable(list, choose) {
+  list.querySelectorAll("tbody tr").forEach((row, place) => {
+    Object.assign(row, { tabIndex: 0, onclick: () => choose(place) });
+    row.onkeydown = (event) => { if (event.key === "Enter") choose(place); };
+  });
+  return list;
+}
+
 export function labelled(colorName, text) {
   const swatch = element("span", "swatch");
   swatch.style.background = `var(--${colorName})`;
@@ -33,16 +51,17 @@ export function shares(parts, named = true) {
   const total = parts.reduce((sum, [, amount]) => sum + amount, 0);
   return element("div", "shares", ...parts.filter(([, amount]) => amount > 0).map(([name, amount]) => {
     const share = amount / total;
-    const label = share > 0.22 ? `${name} ${percent(share)}` : share > 0.07 ? percent(share) : "";
+    const label = share > 0.22 ? `${causeName(name)} ${percent(share)}` : share > 0.07 ? percent(share) : "";
     const part = element("span", name, named ? label : "");
     Object.assign(part.style, { flex: `${share * 1000} 0 0`, background: `var(--${name})` });
-    part.title = `${name}: ${percent(share)}, ${seconds(amount)}`;
+    part.title = `${causeName(name)}: ${percent(share)}, ${seconds(amount)}`;
     return part;
   }));
 }
 
 export function number(value) {
   if (value == null) return "–";
+  if (Math.abs(value) >= 1e7) return value.toExponential(1);
   if (Math.abs(value) >= 1000) return Math.round(value).toLocaleString("en");
   if (value && Math.abs(value) < 0.001) return value.toExponential(1);
   return String(Number(value.toPrecision(3)));
@@ -54,8 +73,8 @@ export const seconds = (value) =>
 const asked = new Map();
 
 /** Resolves to null if the view has been asked for again meanwhile, or cannot be read. */
-export async function read(view, parameters = {}) {
-  const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
+export async function read(view, parameters = {}, complain = showProblem) {
+  const given = Object.entries({ run: RUN, ...parameters }).filter(([, value]) => value != null && value !== "");
   const request = fetch(`api/${view}?${new URLSearchParams(given)}`);
   asked.set(view, request);
   try {
@@ -64,8 +83,19 @@ export async function read(view, parameters = {}) {
     const answer = await response.json();
     return asked.get(view) === request ? answer : null;
   } catch (error) {
-    showProblem(error instanceof TypeError ? "tunixctl dashboard does not answer." : error.message);
+    complain(error instanceof TypeError ? "tunixctl dashboard does not answer." : error.message);
     return null;
+  }
+}
+
+/** It changes whenever a run has more to draw. */
+export const progressOf = (status) =>
+  JSON.stringify([status.published, status.state, status.last_evaluation?.step]);
+
+export async function keepCurrent(refresh) {
+  for (let first = true; ; first = false) {
+    if (first || !document.hidden) await refresh().catch(reportError);
+    await new Promise((resolve) => setTimeout(resolve, 2000));
   }
 }
 

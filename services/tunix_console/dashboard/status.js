@@ -1,6 +1,6 @@
 // The advice, the headline figures, the idle breakdown and the tables.
 
-import { CAUSES, byId, element, labelled, number, percent, seconds, shares, table } from "./page.js";
+import { CAUSES, byId, causeName, element, labelled, number, percent, seconds, shares, table } from "./page.js";
 
 export function showStatus(status) {
   document.title = `${status.run}: step ${status.published}`;
@@ -11,27 +11,37 @@ export function showStatus(status) {
     `step ${status.published}${status.steps ? ` of ${status.steps}` : ""} · ${model}`;
   const pieces = status.advice.split("`");
   byId("advice").replaceChildren(...pieces.map((text, i) => (i % 2 ? element("code", "", text) : text)));
-  showTiles(status.recent ?? status.last_step ?? {}, status.last_step?.mfu);
+  showTiles(status);
   showIdle(status.recent);
   showWaits(status);
   showEnvironments(status.last_step?.environments ?? {}, status.mix);
   showReplicas(status);
 }
 
-function showTiles(recent, mfu) {
+function heldOut({ last_evaluation: last, first_evaluation: first, best_evaluation: best }) {
+  if (!last) return ["Held-out reward", "–", "No evaluation has ended. It needs eval_tasks."];
+  const when = ({ step }) => (step ? `after step ${step}` : "before training");
+  const notes = [];
+  if (first && first.step !== last.step) notes.push(`${number(first.reward)} ${when(first)}`);
+  if (best && best.reward !== last.reward) notes.push(`best ${number(best.reward)} ${when(best)}`);
+  return [`Held-out reward ${when(last)}`, number(last.reward), notes.join(" · ")];
+}
+
+function showTiles(status) {
+  const recent = status.recent ?? status.last_step ?? {};
   const steps = recent.last_step - recent.first_step + 1;
   const tiles = [
-    [steps > 1 ? `Reward, last ${steps} steps` : "Reward", number(recent.reward)],
-    ["Step time", seconds(steps ? recent.seconds / steps : null)],
-    ["Trainer busy", percent(recent.trainer_busy)],
-    ["Samplers busy", percent(recent.sampler_busy)],
-    ["Sampled tokens/s", number(recent.sampled_tokens_per_second)],
-    ["Episode time", seconds(recent.episode_seconds)],
-    ["Mean staleness", number(recent.staleness_mean)],
+    heldOut(status),
+    ["Training reward", number(recent.reward), steps > 1 ? `mean of the last ${steps} steps` : ""],
+    ["Step time", seconds(steps ? recent.seconds / steps : null),
+      steps ? `an episode takes ${seconds(recent.episode_seconds)}` : ""],
+    ["Trainer busy", percent(recent.trainer_busy),
+      status.last_step?.mfu ? `MFU ${percent(status.last_step.mfu)}` : ""],
+    ["Samplers busy", percent(recent.sampler_busy),
+      recent.sampled_tokens_per_second ? `${number(recent.sampled_tokens_per_second)} tokens a second` : ""],
   ];
-  if (mfu != null) tiles.push(["MFU, last step", percent(mfu)]);
-  byId("tiles").replaceChildren(...tiles.map(([name, value]) =>
-    element("div", "card", element("span", "quiet", name), element("b", "", value))));
+  byId("tiles").replaceChildren(...tiles.map(([name, value, note]) =>
+    element("div", "card", element("span", "quiet", name), element("b", "", value), element("span", "about", note))));
 }
 
 function showIdle(recent) {
@@ -49,7 +59,7 @@ function showIdle(recent) {
 }
 
 function showWaits(status) {
-  const what = (wait) => labelled(wait.cause, wait.detail ? `${wait.cause}: ${wait.detail}` : wait.cause);
+  const what = ({ cause, detail }) => labelled(cause, causeName(cause) + (detail ? `: ${detail}` : ""));
   const awaited = status.waiting_for.toSorted((a, b) => b.seconds - a.seconds).slice(0, 4);
   const waits = (status.recent?.waited_for ?? []).slice(0, 3);
   byId("waits-title").textContent = awaited.length
@@ -67,8 +77,8 @@ function showWaits(status) {
 
 function showEnvironments(environments, mix) {
   const columns = [
-    "Name", "Run's share / weight", "Reward", "Ended", "Groups failed, filtered",
-    "p50, p95, p99 (s)", "Turns", "Tokens", "Seconds", "Staleness", "Entropy", "Logprob gap",
+    "Name", "Share of groups / asked for", "Reward", "How episodes ended", "Groups failed, filtered",
+    "Seconds p50, p95, p99", "Turns", "Tokens", "Seconds", "Staleness", "Entropy", "Logprob gap",
   ];
   const rows = Object.entries(environments).map(([name, e]) => {
     const pair = (key) => `${number(e.trained[key])} / ${number(e.generated[key])}`;

@@ -1,7 +1,7 @@
 // One lane for each episode, above the trainer's and the samplers', on the broker's clock.
 
 import { showEpisode } from "./episodes.js";
-import { CAUSES, byId, color, labelled, read, seconds, showTip, surface, ticks } from "./page.js";
+import { CAUSES, byId, causeName, color, labelled, read, seconds, showTip, surface, ticks } from "./page.js";
 
 const LEFT = 76;
 const AXIS = 18;
@@ -22,10 +22,13 @@ let last = null; // Null follows the run.
 
 export async function showTimeline(latest = published) {
   published = latest;
-  data = (await read("timeline", { last, steps: byId("width").value })) ?? data;
+  // Step 1 includes the start of the services, which would dwarf the others, so it is shown alone.
+  const count = Math.max(Math.min(byId("width").value, (last ?? published) - 1), 1);
+  data = (await read("timeline", { last, steps: count })) ?? data;
   if (!data) return;
   const some = data.episodes.length < data.episode_count ? `the ${data.episodes.length} longest of ` : "";
-  const steps = data.last ? `steps ${data.first} to ${data.last}` : "before step 1";
+  const several = data.first < data.last ? `steps ${data.first} to` : "step";
+  const steps = data.last ? `${several} ${data.last}` : "before step 1";
   byId("timeline-note").textContent = `${steps}, ${some}${data.episode_count} episodes`;
   byId("earlier").disabled = data.first <= 1;
   byId("later").disabled = byId("latest").disabled = last === null;
@@ -95,8 +98,7 @@ const boxAt = ({ offsetX, offsetY }) => boxes.findLast((box) =>
   box.x - 1 <= offsetX && offsetX <= box.x + box.wide + 1 && box.y <= offsetY && offsetY <= box.y + box.tall + 1);
 
 function move(direction) {
-  const steps = Number(byId("width").value);
-  last = Math.max((last ?? published) + direction * steps, steps);
+  last = Math.max((last ?? published) + direction * byId("width").value, 1);
   if (last >= published) last = null;
   showTimeline();
 }
@@ -115,5 +117,5 @@ byId("earlier").onclick = () => move(-1);
 byId("later").onclick = () => move(1);
 byId("latest").onclick = () => move(Infinity);
 byId("width").onchange = () => showTimeline();
-byId("legend").append(...["busy", ...CAUSES].map((name) => labelled(name, name)), "A thin bar is idle time.");
+byId("legend").append(...["busy", ...CAUSES].map((name) => labelled(name, causeName(name))), "A thin bar is idle time.");
 addEventListener("resize", draw);

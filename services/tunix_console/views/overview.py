@@ -1,6 +1,7 @@
 """Lays out a run's status for a terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -13,6 +14,40 @@ from tunix_console.views.progress import describe_troubles
 
 Figures = Mapping[str, Any]
 _SHOWN_EPISODES = 8
+_CAUSE_NAMES: dict[str, str] = {
+    Cause.ENVIRONMENT: "environments",
+    Cause.REWARD: "rewards",
+    Cause.SAMPLER_QUEUE: "sampler's queue",
+    Cause.WEIGHTS: "new weights",
+    Cause.STALENESS: "staleness limit",
+    Cause.COMPILE: "compiling",
+    Cause.CHECKPOINT: "checkpoints",
+    Cause.OTHER: "other work",
+}
+# The figures of a step's line that are shown: each one's label, key and format.
+_LEARNING = [
+    ("mean reward", "reward", ".3g"),
+    ("its standard deviation", "reward_std", ".3g"),
+    ("groups that teach", "groups_with_spread", "d"),
+    ("entropy", "entropy", ".3g"),
+    ("gradient norm", "grad_norm", ".3g"),
+    ("tokens clipped", "clipped", ".1%"),
+    ("replies cut off", "cut_off_replies", ".0%"),
+    ("logprob gap to the sampler", "logprob_gap", ".1e"),
+    ("loss", "loss", ".3g"),
+    ("critic's loss", "value_loss", ".3g"),
+    ("KL from the teacher", "teacher_kl", ".3g"),
+]
+_SPEED = [
+    ("seconds", "seconds", ".3g"),
+    ("tokens sampled a second", "sampled_tokens_per_second", ".3g"),
+    ("tokens trained a second", "trained_tokens_per_second", ".3g"),
+    ("share of peak FLOPs (MFU)", "mfu", ".1%"),
+    ("padding in the batches", "padding", ".0%"),
+    ("gain from shared prefixes", "prefix_sharing", ".2f"),
+    ("token sequences an episode", "segments_per_episode", ".3g"),
+    ("steps started ahead", "depth", "d"),
+]
 
 
 def overview(status: Figures) -> RenderableType:
@@ -30,7 +65,7 @@ def overview(status: Figures) -> RenderableType:
     if status["waiting_for"]:
         parts.append(_awaited_table(status))
     if line := status["last_step"]:
-        parts.append(Text(printable(f"Step {line['step']}: " + ", ".join(_step_facts(line)))))
+        parts.append(_step_table(line))
         if "environments" in line:
             parts += _environment_tables(line, status["mix"])
     if status["replicas"]:
@@ -38,13 +73,13 @@ def overview(status: Figures) -> RenderableType:
     return Group(*(piece for part in parts for piece in (part, Text())))
 
 
-def _number(value: float | None, form: str = ".3g") -> str:
+def number(value: float | None, form: str = ".3g") -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if form == ".3g" and abs(value) >= 1000 else format(value, form)
 
 
-def _table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+def text_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     table.header_style = "dim"
     for column in columns:
@@ -55,14 +90,34 @@ def _table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]])
     return table
 
 
+def step_of(status: Figures) -> str:
+    return str(status["published"]) + (f" of {status['steps']}" if status["steps"] else "")
+
+
+def longest_waits(lane: Figures) -> Iterator[str]:
+    """What a trainer or a sampler waited for, each with its share of the time, largest first."""
+    for cause, seconds in sorted(lane["idle"].items(), key=lambda wait: -wait[1]):
+        if (share := seconds / lane["seconds"]) >= 0.005:
+            yield f"{_CAUSE_NAMES.get(cause, cause)} {share:.0%}"
+
+
 def _headline(status: Figures) -> Text:
-    of = f" of {status['steps']}" if status["steps"] else ""
-    text = f"{status['run']}: {status['state']}, step {status['published']}{of}"
+    text = f"{status['run']}: {status['state']}, step {step_of(status)}"
     if status["state"] == "running" and (scoring := status.get("scoring")):
         text += f", {scoring} {'group' if scoring == 1 else 'groups'} being scored"
-    if score := status["last_evaluation"]:
-        text += f", held-out reward {_number(score['reward'])} after step {score['step']}"
+    if last := status["last_evaluation"]:
+        text += f"\nThe held-out reward is {_score(last)}."
+        first, best = status.get("first_evaluation"), status.get("best_evaluation")
+        if first and first["step"] != last["step"]:
+            text += f" It was {_score(first)}."
+        if best and best["reward"] != last["reward"] and best != first:
+            text += f" Its best was {_score(best)}."
     return Text(printable(text))
+
+
+def _score(evaluation: Figures) -> str:
+    when = f"after step {evaluation['step']}" if evaluation["step"] else "before training"
+    return f"{'unknown' if evaluation['reward'] is None else number(evaluation['reward'])} {when}"
 
 
 def _time_table(recent: Figures) -> Table:
@@ -70,13 +125,13 @@ def _time_table(recent: Figures) -> Table:
     lanes |= {f"sampler {name}": figures for name, figures in recent["samplers"].items()}
     rows = []
     for name, lane in lanes.items():
-        shares = sorted(((s / lane["seconds"], c) for c, s in lane["idle"].items()), reverse=True)
-        idle = ", ".join(f"{cause} {share:.0%}" for share, cause in shares if share >= 0.005)
         duty = lane.get("duty_cycle")
-        busy = f"{lane['busy']:.0%}" + ("" if duty is None else f" (duty cycle {duty:.0%})")
-        rows.append([name, busy, idle or "-"])
-    steps = f"steps {recent['first_step']} to {recent['last_step']}"
-    return _table(f"Time in {steps} ({recent['seconds']:.1f} s)", ["", "busy", "waiting for"], rows)
+        busy = f"{lane['busy']:.0%}" + ("" if duty is None else f" (its chips {duty:.0%})")
+        rows.append([name, busy, ", ".join(longest_waits(lane)) or "-"])
+    first, last = recent["first_step"], recent["last_step"]
+    steps = f"steps {first} to {last}" if first < last else f"step {last}"
+    title = f"Where the time went in {steps} ({recent['seconds']:.1f} s)"
+    return text_table(title, ["", "busy", "idle, waiting for"], rows)
 
 
 def _awaited_table(status: Figures) -> Table:
@@ -94,78 +149,88 @@ def _awaited_table(status: Figures) -> Table:
         ]
         for e in episodes[:_SHOWN_EPISODES]
     )
-    return _table(f"{title}, and waits for", ["environment", "group", "episode", "age", "in"], rows)
+    return text_table(
+        f"{title}, and waits for", ["environment", "group", "episode", "age", "now in"], rows
+    )
 
 
 def _activity(episode: Figures) -> str:
-    if episode["detail"]:
-        return f"{episode['cause']}: {episode['detail']}"
-    return str(episode["cause"])
+    cause = _CAUSE_NAMES.get(episode["cause"], str(episode["cause"]))
+    return f"{cause}: {episode['detail']}" if episode["detail"] else cause
 
 
-def _step_facts(line: Figures) -> Iterator[str]:
-    for text, key, form in [
-        ("reward {}", "reward", ".3g"),
-        ("spread {}", "reward_std", ".3g"),
-        ("{} s", "seconds", ".3g"),
-        ("{} tokens/s sampled", "sampled_tokens_per_second", ".3g"),
-        ("{} trained", "trained_tokens_per_second", ".3g"),
-        ("MFU {}", "mfu", ".1%"),
-        ("depth {}", "depth", "d"),
-        ("logprob gap {}", "logprob_gap", ".1e"),
-        ("entropy {}", "entropy", ".3g"),
-        ("KL from the teacher {}", "teacher_kl", ".3g"),
-        ("replies cut off {}", "cut_off_replies", ".0%"),
-        ("{} segments an episode", "segments_per_episode", ".3g"),
-        ("padding {}", "padding", ".0%"),
-        ("prefix sharing {}x", "prefix_sharing", ".3g"),
-    ]:
-        if line.get(key) is not None:
-            yield text.format(_number(line[key], form))
+def _step_table(line: Figures) -> Table:
+    learning, speed = (
+        [
+            (label, number(line[key], form))
+            for label, key, form in shown
+            if line.get(key) is not None
+        ]
+        for shown in (_LEARNING, _SPEED)
+    )
+    rows = ([*left, *right] for left, right in zip_longest(learning, speed, fillvalue=("", "")))
+    return text_table(f"Step {line['step']}", ["learning", "", "speed", ""], rows)
 
 
 def _environment_tables(line: Figures, mix: Figures) -> Iterator[Table]:
     def pair(figures: Figures, key: str) -> str:
-        return " / ".join(_number(figures[kind][key]) for kind in ("trained", "generated"))
+        return f"{number(figures['trained'][key])} ({number(figures['generated'][key])})"
 
-    columns = {
-        name: {
-            "reward, spread": f"{_number(e['reward'])}, {_number(e['reward_std'])}",
-            "ended": ", ".join(f"{n} {status}" for status, n in e["statuses"].items()) or "-",
-            "groups failed, filtered": f"{e['failed_groups']}, {e['filtered_groups']}",
-            "latency p50, p95, p99": ", ".join(map(_number, e["latency"].values())) + " s",
-            "staleness mean, most": f"{_number(e['staleness_mean'])}, {_number(e['staleness_max'])}",
-            "entropy, logprob gap": f"{_number(e.get('entropy'))}, {_number(e.get('logprob_gap'))}",
-            "turns trained / generated": pair(e, "turns"),
-            "tokens trained / generated": pair(e, "tokens"),
-            "seconds trained / generated": pair(e, "seconds"),
-            "run's share / weight": f"{mix[name]['share']:.0%} / {mix[name]['weight']:.0%}",
+    def both(mean: float | None, label: str, other: float | None) -> str:
+        return "-" if mean is None else f"{number(mean)}, {label} {number(other)}"
+
+    columns = {}
+    for name, e in line["environments"].items():
+        if name not in mix:
+            continue
+        ended = ", ".join(f"{count} {status}" for status, count in e["statuses"].items())
+        columns[name] = {
+            "episodes that ended": ended or "-",
+            "groups not trained": f"{e['failed_groups']} failed, {e['filtered_groups']} filtered",
+            "mean turns*": pair(e, "turns"),
+            "mean tokens*": pair(e, "tokens"),
+            "mean seconds*": pair(e, "seconds"),
+            "95% end within": f"{number(e['latency']['p95'])} s",
+            "staleness in steps": both(e["staleness_mean"], "at most", e["staleness_max"]),
         }
-        for name, e in line["environments"].items()
-        if name in mix
-    }
+        if len(mix) > 1:  # Otherwise these repeat the step's own figures.
+            columns[name] |= {
+                "mean reward": both(e["reward"], "deviation", e["reward_std"]),
+                "entropy": number(e.get("entropy")),
+                "logprob gap": number(e.get("logprob_gap"), ".1e"),
+                "share of all groups": f"{mix[name]['share']:.0%}, asked {mix[name]['weight']:.0%}",
+            }
     names = list(columns)
     for start in range(0, len(names), 3):
         shown = names[start : start + 3]
         rows = ([label, *(columns[name][label] for name in shown)] for label in columns[shown[0]])
-        yield _table("Environments", ["", *shown], rows)
+        table = text_table(f"Environments in step {line['step']}", ["", *shown], rows)
+        if start + 3 >= len(names):
+            table.caption = "* Of the trained episodes, and in brackets of all that ended."
+            table.caption_justify, table.min_width = "left", len(table.caption)
+        yield table
 
 
 def _replica_table(status: Figures) -> Table:
-    shown = (Gauge.VERSION, Gauge.OPEN_REQUESTS, Gauge.OPEN_EPISODES, Gauge.RUNNING_GROUPS)
+    shown = {
+        Gauge.VERSION: "weights of step {:.0f}",
+        Gauge.OPEN_REQUESTS: "open requests: {:.0f}",
+        Gauge.OPEN_EPISODES: "open episodes: {:.0f}",
+        Gauge.RUNNING_GROUPS: "running groups: {:.0f}",
+    }
     rows = []
     for replica in status["replicas"]:
         gauges = replica["gauges"]
-        notes = [f"{key.replace('_', ' ')} {gauges[key]:.0f}" for key in shown if key in gauges]
+        notes = [text.format(gauges[key]) for key, text in shown.items() if key in gauges]
         if Cause.COMPILE in replica["doing"]:
             notes.append("compiling")
         if abs(replica["clock_offset"]) >= 0.05:
-            notes.append(f"clock {-replica['clock_offset']:+.2f} s")
+            notes.append(f"its clock is off by {-replica['clock_offset']:+.2f} s")
         if replica["dropped_spans"]:
-            notes.append(f"{replica['dropped_spans']} spans dropped")
+            notes.append(f"{replica['dropped_spans']} timings lost")
         if (silent := status["time"] - replica["seen"]) > 7:
             notes.append(f"silent for {silent:.0f} s")
         service = " ".join(filter(None, [replica["service"], replica["environment"]]))
         rows.append([service, replica["address"], f"{replica['cpu']:.0%}", ", ".join(notes)])
-    title = "Replicas" if status["state"] == "running" else "Replicas, when last heard"
-    return _table(title, ["service", "address", "CPU", ""], rows)
+    title = "Services" if status["state"] == "running" else "Services, when they last reported"
+    return text_table(title, ["service", "address", "CPU", ""], rows)

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,12 @@ class Source:
     def status(self) -> dict[str, Any]:
         (status,) = self.read("status")
         return status
+
+
+def sources_at(places: Sequence[str], credentials: Credentials) -> list[Source]:
+    """A run that is named twice, as by overlapping patterns in a shell, counts once."""
+    distinct = {place if is_address(place) else Path(place).resolve(): place for place in places}
+    return [Source(place, credentials) for place in distinct.values()]
 
 
 def stream_from(
