@@ -202,6 +202,31 @@ def test_the_page_shows_how_a_run_learns(tmp_path, tiny_model, page):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "leading", "note"),
+    [("ppo", "Training reward", "The critic gives"), ("sft", "Training loss", "Supervised")],
+)
+def test_the_page_shows_only_what_an_algorithm_uses(
+    tmp_path, tiny_model, page, algorithm, leading, note
+):
+    with contextlib.closing(Lessons(make_config(tmp_path, tiny_model))) as run:
+        keys = run.store.config()
+        keys["train"]["algorithm"] = algorithm
+        run.store.add_config(keys, "model", first_step=1)
+        run.play("q", [0, 1], step=1)
+        run.publish(1, loss=2.5)
+    with serving(run.store.run_dir) as server:
+        page.goto(server.url)
+        page.wait_for_selector("body[data-step='1']")
+        assert page.locator(".chart.large h3").all_text_contents() == [leading]
+        assert leading in page.text_content("#tiles")
+        page.click("#episodes tbody tr")
+        page.wait_for_selector("#group article")
+        assert note in page.text_content("#group-note")
+        assert page.locator("#group .advantage").count() == 0
+
+
+@pytest.mark.slow
 def test_the_page_compares_runs_and_opens_each(tmp_path, tiny_model, page):
     runs = [write_lessons(tmp_path / n, tiny_model, rate) for n, rate in [("a", 0.1), ("<i>", 0.2)]]
     with tarfile.open(Path(__file__).parents[1] / "releases/0.1.0/run.tar.xz") as archive:

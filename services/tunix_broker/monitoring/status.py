@@ -49,6 +49,7 @@ def read_status(store: RunStore) -> dict[str, Any]:
     return {
         "run": store.run_dir.absolute().name,
         "model": (config.get("eval", {}).get("api") or config).get("model"),
+        "algorithm": config.get("train", {}).get("algorithm"),
         "published": store.published(),
         "steps": config.get("train", {}).get("steps"),
         "groups_per_step": config.get("pipeline", {}).get("groups_per_step"),

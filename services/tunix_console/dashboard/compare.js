@@ -14,7 +14,7 @@ async function refresh() {
   showProblem(report.runs.filter((run) => run.reason).map((run) => `${run.run}: ${run.reason}`).join("\n"));
   let changed = false;
   for (const [place, status] of report.runs.entries()) {
-    const run = (runs[place] ??= { name: status.run, place });
+    const run = (runs[place] ??= { name: status.run, algorithm: status.algorithm, place });
     if (run.progress === progressOf(status)) continue;
     run.progress = progressOf(status);
     run.curves = (await read("curves", { run: place })) ?? run.curves;
@@ -47,8 +47,8 @@ function header(run) {
 /** Merges the runs' charts that have the same title. */
 function overlaid(chartsOf, byTime) {
   const merged = new Map();
-  for (const { name, place, curves } of runs.filter((run) => run.curves && !run.hidden)) {
-    for (const chart of chartsOf(curves).filter((chart) => !chart.stacked)) {
+  for (const { name, algorithm, place, curves } of runs.filter((run) => run.curves && !run.hidden)) {
+    for (const chart of chartsOf(curves, algorithm).filter((chart) => !chart.stacked)) {
       for (const line of chart.eachLine ? chart.lines : chart.lines.slice(0, 1)) {
         const title = line.name && line.name !== "all" ? `${chart.title}: ${line.name}` : chart.title;
         if (!merged.has(title)) merged.set(title, { ...chart, title, lines: [] });

@@ -34,7 +34,8 @@ function rewards(lines) {
   ];
 }
 
-export function learningCharts({ steps, evaluations }) {
+export function learningCharts({ steps, evaluations }, algorithm) {
+  const hasRewards = algorithm !== "sft";
   const key = (name, label = null) => series(steps, label, (line) => line[name]);
   const trouble = (kind, label = null) => series(steps, label, (line) => line.troubles?.[kind]);
   const part = (name) => series(steps, name, ({ reward_parts: parts }) =>
@@ -47,7 +48,9 @@ export function learningCharts({ steps, evaluations }) {
     { title: "Held-out reward", about: "The mean on tasks that are never trained.",
       lines: rewards(evaluations), large: true, fitted: true },
     { title: "Training reward", about: "The mean of each step's episodes.",
-      lines: rewards(steps), large: true, fitted: true, smoothed: true },
+      lines: hasRewards ? rewards(steps) : [], large: true, fitted: true, smoothed: true },
+    { title: "Training loss", about: "On the demonstrations.",
+      lines: hasRewards ? [] : [key("loss")], large: true, smoothed: true },
     { title: "Held-out pass rate", about: "The chance that one of k episodes passes.", format: percent,
       lines: passes.map((name) => series(evaluations, name, (line) => line[name])) },
     { title: "Reward parts", about: "The mean of each named part.",
@@ -67,7 +70,7 @@ export function learningCharts({ steps, evaluations }) {
       lines: [trouble("failed_episodes")], whole: true },
     { title: "Sampled tokens", about: "The mean in a trained episode.",
       lines: [series(steps, null, (line) => line.trained?.sampled_tokens)], smoothed: true },
-    { title: "Loss", about: "What the step minimised.", lines: [key("loss")], smoothed: true },
+    { title: "Loss", about: "What the step minimised.", lines: hasRewards ? [key("loss")] : [], smoothed: true },
     { title: "KL divergence", about: "From the starting model.", lines: [key("kl")], smoothed: true },
     { title: "KL from the teacher", about: "Distillation lowers it.", lines: [key("teacher_kl")], smoothed: true },
     { title: "Logprob gap", about: "Between trainer and sampler.",

@@ -5,6 +5,15 @@ import { byId, element, number, read, seconds, selectable, shares, table } from 
 const filters = byId("filters");
 let page = 0;
 let chosen;
+let noAdvantages;
+
+// These algorithms log an advantage for each episode too, but it is not what the loss uses.
+const WHY_NO_ADVANTAGES = {
+  ppo: "The critic gives each token its own advantage, which is not stored.",
+  sft: "Supervised training has no advantages.",
+};
+export const setAlgorithm = (name) => { noAdvantages = WHY_NO_ADVANTAGES[name]; };
+const advantageOf = (episode) => (noAdvantages ? null : episode.advantage);
 
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const partsOf = (episode) => Object.entries(episode.reward_parts).map(([name, part]) => `${name} ${number(part)}`);
@@ -26,7 +35,7 @@ export async function listEpisodes({ ifOnFirstPage = false } = {}) {
     ["Environment", "Group", "Step", "Status", "Reward", "Advantage", "Turns", "Tokens", "Time"],
     answer.episodes.map((e) => [
       e.environment, `${e.group} / ${e.index}`, e.evaluation === null ? e.step ?? "–" : `eval ${e.evaluation}`,
-      e.status, number(e.reward), signed(e.advantage), e.turns, number(e.tokens), seconds(e.seconds),
+      e.status, number(e.reward), signed(advantageOf(e)), e.turns, number(e.tokens), seconds(e.seconds),
     ]),
   );
   list.querySelectorAll("tbody tr").forEach((row, place) => { row.dataset.id = answer.episodes[place].id; });
@@ -62,7 +71,7 @@ async function showGroup(id) {
   const isTrained = episodes.some((episode) => episode.advantage !== null);
   const why = episodes[0].evaluation === null ? "It has not been trained" : "It is held out";
   byId("group-note").textContent = `${episodes[0].environment}, group ${id}: ${some} episodes, best first.`
-    + (isTrained ? "" : ` ${why}, so it has no advantages.`);
+    + (isTrained ? ` ${noAdvantages ?? ""}` : ` ${why}, so it has no advantages.`);
   byId("group").replaceChildren(
     element("div", "shared", message({ role: "task", content: group.task_json }), ...group.shared.map(message)),
     element("div", "side-by-side", ...episodes.map(column)),
@@ -70,7 +79,8 @@ async function showGroup(id) {
 }
 
 function column(episode) {
-  const { advantage, reply_advantages: byReply } = episode;
+  const advantage = advantageOf(episode);
+  const byReply = advantage === null ? null : episode.reply_advantages;
   const facts = [`episode ${episode.index}`, episode.status, ...partsOf(episode)];
   if (byReply) facts.push(`advantages by reply ${byReply.map(signed).join(", ")}`);
   if (episode.left_out) facts.push("left out of the loss");

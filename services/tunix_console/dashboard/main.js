@@ -2,7 +2,7 @@
 
 import { showCharts } from "./chart.js";
 import { learningCharts, speedCharts } from "./curves.js";
-import { listEpisodes, listFailingTasks, offerEnvironments } from "./episodes.js";
+import { listEpisodes, listFailingTasks, offerEnvironments, setAlgorithm } from "./episodes.js";
 import { RUN, byId, keepCurrent, progressOf, read, showProblem } from "./page.js";
 import { showStatus } from "./status.js";
 import { showTimeline } from "./timeline.js";
@@ -14,10 +14,10 @@ let shown;
 let unchanged = 0;
 let tasks = { time: -Infinity };
 
-async function showCurves() {
+async function showCurves(algorithm) {
   const curves = await read("curves");
   if (!curves) return;
-  showCharts(byId("learning-curves"), learningCharts(curves));
+  showCharts(byId("learning-curves"), learningCharts(curves, algorithm));
   showCharts(byId("curves"), speedCharts(curves));
 }
 
@@ -31,7 +31,10 @@ async function refresh() {
   shown = progress;
   if (!unchanged) {
     offerEnvironments(Object.keys(status.mix));
-    await Promise.all([showTimeline(status.published), showCurves(), listEpisodes({ ifOnFirstPage: true })]);
+    setAlgorithm(status.algorithm);
+    await Promise.all([
+      showTimeline(status.published), showCurves(status.algorithm), listEpisodes({ ifOnFirstPage: true }),
+    ]);
   }
   // The spans at the end of a step arrive a few seconds after it.
   if (unchanged === 2) await showTimeline();

@@ -32,7 +32,9 @@ function showTiles(status) {
   const steps = recent.last_step - recent.first_step + 1;
   const tiles = [
     heldOut(status),
-    ["Training reward", number(recent.reward), steps > 1 ? `mean of the last ${steps} steps` : ""],
+    status.algorithm === "sft"
+      ? ["Training loss", number(status.last_step?.loss), "in the last step"]
+      : ["Training reward", number(recent.reward), steps > 1 ? `mean of the last ${steps} steps` : ""],
     ["Step time", seconds(steps ? recent.seconds / steps : null),
       steps ? `an episode takes ${seconds(recent.episode_seconds)}` : ""],
     ["Trainer busy", percent(recent.trainer_busy),
