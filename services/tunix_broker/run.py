@@ -15,7 +15,7 @@ from tunix_broker.scheduling.dispatcher import Dispatcher
 from tunix_broker.scheduling.outages import Outages
 from tunix_broker.store.run_store import RunStore
 from tunix_broker.tasks.inputs import Inputs
-from tunix_broker.training.feed import Feed, TrainerLink
+from tunix_broker.training.feed import Feed, TrainerLink, narrowest_groups
 from tunix_broker.training.fencing import Fencing
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
@@ -49,6 +49,7 @@ class Run:
         self.max_tokens = config.rollout.max_episode_tokens
         self.algorithm = algorithm_of(config.train)
         self.algorithm.check()
+        self.algorithm.check_group_size(config.rollout.group_size)
 
         pipeline = config.pipeline
         depth = min(1, pipeline.max_staleness) if pipeline.depth == "auto" else pipeline.depth
@@ -110,6 +111,8 @@ class Run:
             first_evaluation_runs = 0 in self.dispatcher.evaluations.open
             if first_evaluation_runs or not admission.can_close(self.dispatcher.tasks_left):
                 return
+            if (share := self.config.train.keep_widest) < 1:
+                store.leave_out(narrowest_groups(store, admission.open_step, share))
             lengths = store.sampled_tokens(admission.open_step)
             store.close_step(admission.open_step, self.algorithm.denominator(lengths))
             admission.close()

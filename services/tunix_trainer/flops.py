@@ -4,11 +4,13 @@ import contextlib
 
 import jax
 
+from tunix_common.config.train import TrainConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.gpus import Gpu
 from tunix_common.models.parameters import active_weights
 from tunix_common.telemetry import recorder
 from tunix_common.telemetry.names import Gauge
+from tunix_trainer.planning.sizes import run_sizes
 
 
 def flops_per_token(model: ModelConfig, frozen: bool) -> int:
@@ -16,6 +18,11 @@ def flops_per_token(model: ModelConfig, frozen: bool) -> int:
     # Each weight costs a multiply and an add in the forward pass, in the input's gradient and,
     # unless it is frozen, in its own gradient.
     return (4 if frozen else 6) * active_weights(model)
+
+
+def trained_token_flops(model: ModelConfig, train: TrainConfig) -> int:
+    """The policy's, and those of the critic if the run has one."""
+    return flops_per_token(model, train.lora is not None) + run_sizes(model, train).critic_flops
 
 
 def peak_flops() -> float | None:
@@ -32,8 +39,8 @@ def peak_flops() -> float | None:
     return None
 
 
-def report_flops(model: ModelConfig, frozen: bool) -> None:
-    """Reports both as gauges. `frozen` says that only LoRA adapters are trained."""
-    flops, peak = flops_per_token(model, frozen), peak_flops()
+def report_flops(model: ModelConfig, train: TrainConfig) -> None:
+    """Reports both as gauges."""
+    flops, peak = trained_token_flops(model, train), peak_flops()
     recorder.gauge(Gauge.FLOPS_PER_TOKEN, lambda: flops)
     recorder.gauge(Gauge.PEAK_FLOPS, lambda: peak)

@@ -82,7 +82,7 @@ async def _lead(
             del tensors  # It keeps the model's files mapped.
             release_freed_memory()
             _log.info("ready at version %d", learner.version)
-            report_flops(model, frozen=config.train.lora is not None)
+            report_flops(model, config.train)
             await server.set_ready(True)
             loop = starting
             await loop.run(broker)

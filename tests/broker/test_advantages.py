@@ -11,6 +11,7 @@ from tunix_broker.store.episodes import read_episodes
 from tunix_broker.training.feed import Feed
 from tunix_common.errors import InputError
 from tunix_common.rpc.arrays import unpack_floats, unpack_ints
+from tunix_console.local.preflight import check_algorithm
 
 
 @pytest.fixture
@@ -103,3 +104,71 @@ def test_a_wrong_answer_says_how_many_replies_there_are(start, answer):
     broker = start(f"def f(rewards, episodes): return {answer}")
     with pytest.raises(InputError, match=r"own.py:f returned .* each reply. .* have \[2, 2\]"):
         play(broker)
+
+
+def of_length(group, index, reward, length, finish="FINISH_STOP"):
+    """One reply, of so many times the token 1 + index."""
+    segment = make_segment([0, *[1 + index] * length], [False, *[True] * length])
+    episode = make_episode(group, index, reward, [segment])
+    episode.replies.add(start=1, end=1 + length, finish=finish, reward=reward)
+    return episode
+
+
+def test_a_length_penalty_grows_from_its_start_to_its_end(start):
+    penalty = {"start": 2, "end": 6, "size": 0.5}
+    broker = start(group_size=4, advantage="raw", length_penalty=penalty)
+    for index, length in enumerate([2, 3, 6, 9]):
+        broker.submit(of_length(0, index, 1, length))
+    (batch,), _ = broker.take()
+    assert dict(by_token(batch)) == {1: 1, 2: 0.875, 3: 0.5, 4: 0.5}
+    assert [episode["reward"] for episode in read_episodes(broker.store)] == [1] * 4
+
+
+def test_a_cut_off_episode_is_in_the_baseline_and_the_figures_but_not_in_the_loss(start):
+    broker = start(group_size=4, advantage="centered", aggregation="token", mask_cut_off=True)
+    truncated = of_length(0, 3, 0, 7)
+    truncated.status = truncated.STATUS_TRUNCATED
+    cut = of_length(0, 2, 0, 5, "FINISH_LENGTH")
+    for episode in (of_length(0, 0, 3, 1), of_length(0, 1, 5, 2), cut, truncated):
+        broker.submit(episode)
+    (batch,), close = broker.take()
+    assert (by_token(batch), close.denominator) == ([(1, 1), (2, 3), (2, 3)], 3)
+    metrics = broker.store.reports.step_metrics(1)
+    assert (metrics["reward"], metrics["episodes"], metrics["left_out"]) == (2, 4, 2)
+
+
+def test_only_the_groups_with_the_widest_spread_are_trained(start):
+    broker = start(group_size=2, groups_per_step=4, advantage="raw", keep_widest=0.5)
+    for group, rewards in enumerate([(8, 9), (1, 7), (2, 5), (3, 6)]):
+        assert broker.take() == ([], None)
+        broker.finish(group, rewards)
+    (batch,), close = broker.take()
+    assert (sorted(unpack_floats(batch.advantages)), close.denominator) == ([1, 2, 5, 7], 4)
+
+
+@pytest.mark.parametrize(
+    ("train", "named"),
+    [
+        ({}, "`algorithm: grpo` with `advantage: standardized`.* write `algorithm: ppo`"),
+        ({"algorithm": "rloo"}, "`algorithm: rloo` with `advantage: leave_one_out`"),
+        ({"algorithm": "ppo", "advantage": "centered"}, "write `advantage: raw`"),
+        ({"algorithm": "ppo", "filter": "keep_unequal"}, "write `filter: keep_all`"),
+        ({"algorithm": "ppo", "keep_widest": 0.5}, "`keep_widest` compares"),
+    ],
+)
+def test_groups_of_one_are_refused_by_what_would_compare_them(tmp_path, tiny_model, train, named):
+    def check(**keys):
+        check_algorithm(
+            make_config(tmp_path, tiny_model, rollout={"group_size": 1}, train=train | keys)
+        )
+
+    with pytest.raises(InputError, match=f"rollout.group_size: .*{named}"):
+        check()
+    check(steps=0)  # An evaluation alone compares nothing.
+
+
+def test_with_a_critic_the_one_graded_episode_of_a_group_is_trained(start):
+    broker = start(algorithm="ppo")
+    broker.finish(0, [None, 0, None])
+    (batch,), close = broker.take()
+    assert (len(unpack_ints(batch.targets)), close.denominator) == (1, 1)

@@ -73,7 +73,10 @@ def test_bounds_default_to_the_scale_of_what_they_bound(keys, bounds):
 @pytest.mark.parametrize(
     ("train", "message"),
     [
-        ({"algorithm": "ppo"}, "train.algorithm: .*'gspo', found 'ppo'"),
+        ({"algorithm": "a2c"}, "train.algorithm: .*'gspo'.* found 'a2c'"),
+        ({"gae_lambda": 0.9}, "`gae_lambda` needs a critic, and `grpo` has none"),
+        ({"length_penalty": {"start": 8, "end": 8}}, r"`start` \(8\) must be below `end`"),
+        ({"adam_betas": [0.9, 1]}, "train.adam_betas.1: .*less than 1"),
         ({"loss": "ppo"}, "train.loss: expected `clip`, `truncate`, `dppo` or `file.py:function`"),
         ({"advantage": ["centered"]}, "train.advantage: expected `standardized`"),
         ({"schedule": "cosine", "steps": None, "epochs": 1}, "needs `steps` or `decay_steps`"),

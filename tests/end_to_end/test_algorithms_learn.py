@@ -1,6 +1,7 @@
 """Each algorithm learns the tiny task through five real processes, and LoRA the calculator's."""
 
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -15,6 +16,7 @@ SETTINGS = {
     "dapo": {"algorithm": "dapo", "steps": 25},
     "rloo": {"algorithm": "rloo"},
     "gspo": {"algorithm": "gspo"},
+    "cispo": {"algorithm": "cispo"},
     "dppo": {
         "loss": "dppo",
         "steps": 60,
@@ -39,6 +41,18 @@ def test_reward_rises_from_chance(tiny_model, tmp_path, name):
     tunixctl("train", write_run_file(tmp_path, tiny_model, eval_tasks=100, train=train))
     before, after = scores(tmp_path / "run")
     assert before < 0.25 and after >= 0.8
+
+
+@pytest.mark.parametrize("rate", [1e-3, 0])
+def test_ppo_learns_without_groups(tiny_model, tmp_path, rate):
+    train = {"algorithm": "ppo", "steps": 60, "learning_rate": rate, "critic_learning_rate": 2e-3}
+    alone = {"rollout": {"group_size": 1}, "pipeline": {"groups_per_step": 64}}
+    tunixctl("train", write_run_file(tmp_path, tiny_model, eval_tasks=100, train=train, **alone))
+    before, after = scores(tmp_path / "run")
+    assert before < 0.25 and (after >= 0.8 if rate else after < 0.25)
+    # With the policy fixed or not, the critic has learned what an episode earns.
+    last = read_lines(tmp_path / "run/metrics.jsonl")[-10:]
+    assert abs(fmean(line["value"] - line["reward"] for line in last)) < 0.1
 
 
 def test_lora_learns_the_calculator_task(tmp_path):

@@ -17,6 +17,7 @@ from tunix_broker.store.run_store import RunStore
 
 pytestmark = pytest.mark.slow
 STEPS, GROUPS = 6, 3
+ALGORITHMS = {"grpo": {}, "ppo": {"algorithm": "ppo", "gae_lambda": 0.9, "value_clip": 0.01}}
 
 
 def find_host(launcher, index):
@@ -26,18 +27,19 @@ def find_host(launcher, index):
     raise AssertionError(f"host {index} is not running")
 
 
-@pytest.fixture(scope="module")
-def run(tiny_model, tmp_path_factory):
+@pytest.fixture(scope="module", params=ALGORITHMS)
+def run(tiny_model, tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("hosts")
     run = SimpleNamespace(dir=folder / "run", folder=folder, mapped=set())
     gated = f"{Path(__file__).with_name('gated.py')}:GatedSpread"
+    train = {"steps": STEPS, "checkpoint_every": 2, "hosts": 2, "learning_rate": 1e-4}
     run_file = write_run_file(
         folder,
         tiny_model,
         environment={"class": gated, "args": {"gates": str(folder)}},
         rollout={"group_size": 4, "max_turn_tokens": 4},
         pipeline={"groups_per_step": GROUPS, "max_staleness": 0},
-        train={"steps": STEPS, "checkpoint_every": 2, "hosts": 2, "learning_rate": 1e-4},
+        train=train | ALGORITHMS[request.param],
     )
     metrics = run.dir / "metrics.jsonl"
 

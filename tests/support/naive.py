@@ -28,6 +28,16 @@ class NaiveModel:
         table = jax.nn.log_softmax(self._logits(tensors, tokens) / temperature)
         return jnp.concatenate([jnp.zeros(1), table[jnp.arange(len(tokens) - 1), tokens[1:]]])
 
+    def values(self, tensors, weight, bias, tokens):
+        """The value of the tokens before each, by a linear head; 0 for the first. Differentiable."""
+        after = self._logits(tensors | {"lm_head.weight": weight[None]}, tokens)[:, 0] + bias
+        return jnp.concatenate([jnp.zeros(1), after[:-1]])
+
+    def entropies(self, tensors, tokens, temperature=1.0):
+        """Of the distribution that each token was drawn from; 0 for the first. Differentiable."""
+        chances = jax.nn.softmax(self._logits(tensors, tokens) / temperature)
+        return jnp.concatenate([jnp.zeros(1), -jnp.sum(chances * jnp.log(chances), -1)[:-1]])
+
     def table(self, tensors, tokens, temperature=1.0):
         """[tokens, vocabulary] in NumPy: the logprobs of what follows each token."""
         # Later tokens change nothing for earlier ones, so padding spares compiles.

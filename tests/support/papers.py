@@ -70,10 +70,16 @@ def dppo(logprobs, sample, rewards, delta=0.2):
     return np.mean(~(too_far & outwards) * np.exp(logprobs - sample.old) * advantage)
 
 
+def cispo(logprobs, sample, rewards):
+    """MiniMax-M1, 2025, with no lower bound and a ceiling of 2."""
+    weights = np.minimum(np.exp(sample.current - sample.old), 2)
+    return np.sum(weights * _normalized(sample.reward, rewards) * logprobs)
+
+
 def loss_and_gradients(objective, groups):
     """Takes a list of Samples for each group. Returns a gradient for each Sample's logprobs."""
     samples = [(sample, [other.reward for other in group]) for group in groups for sample in group]
-    divisor = sum(len(sample.current) if objective is dapo else 1 for sample, _ in samples)
+    divisor = sum(len(sample.current) if objective in (dapo, cispo) else 1 for sample, _ in samples)
     loss, gradients, nudge = 0, [], 1e-7
     for sample, rewards in samples:
         loss -= objective(sample.current, sample, rewards) / divisor
@@ -84,3 +90,36 @@ def loss_and_gradients(objective, groups):
         ]
         gradients.append(np.array(differences) / (2 * nudge * divisor))
     return loss, gradients
+
+
+def gae(rewards, values, gamma, lam, stretches=None):
+    """Schulman et al., 2016, equation 16, for one episode's actions. Nothing follows the last.
+
+    `stretches` numbers each action. Beyond an action's own stretch, its estimate has a lambda of 1.
+    """
+    errors = rewards + gamma * np.append(values[1:], 0) - values
+    advantages = np.zeros(len(rewards))
+    for t in range(len(rewards)):
+        factor = 1
+        for later in range(t, len(rewards)):
+            advantages[t] += factor * errors[later]
+            goes_on = stretches is None or stretches[later + 1 : later + 2] == [stretches[t]]
+            factor *= gamma * (lam if goes_on else 1)
+    return advantages
+
+
+def dual_clip_ppo(logprobs, old, advantages, low=0.2, high=0.2, dual=3):
+    """Each action's loss: Schulman et al., 2017, with the dual clip of Ye et al., 2020."""
+    surrogate = _ppo(np.exp(logprobs - old), advantages, low, high)
+    return -np.where(advantages < 0, np.maximum(surrogate, dual * advantages), surrogate)
+
+
+def clipped_value_loss(values, old_values, returns, bound):
+    """Each action's loss, as Engstrom et al., 2020, describe PPO's, with the usual larger of two."""
+    bounded = np.clip(values, old_values - bound, old_values + bound)
+    return np.maximum((values - returns) ** 2, (bounded - returns) ** 2) / 2
+
+
+def slopes(losses, at, nudge=1e-7):
+    """The derivative of a function that works element by element."""
+    return (losses(at + nudge) - losses(at - nudge)) / (2 * nudge)

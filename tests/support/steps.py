@@ -21,6 +21,7 @@ class Played(NamedTuple):
     """The tokens of each, and which of them were sampled."""
     recorded: np.ndarray
     """The sampler's logprobs, for all the segments' sampled tokens."""
+    replies: tuple = ()
 
     def sampled(self, logprobs):
         """Picks the sampled tokens' values. `logprobs` gives one for each token of a segment."""
@@ -48,12 +49,12 @@ def naive_logprobs(naive, tensors):
     return logprobs
 
 
-def step_config(folder, model, train, groups=1, **keys):
+def step_config(folder, model, train, groups=1, group_size=GROUP_SIZE, **keys):
     return make_config(
         folder,
         model,
         rollout={
-            "group_size": GROUP_SIZE,
+            "group_size": group_size,
             "max_episode_tokens": LONGEST,
             "temperature": TEMPERATURE,
         },
@@ -97,13 +98,16 @@ def micro_batches(model, train, groups, buckets, *, places=None, eager=False, te
     `teacher` gives a logprob for each token of a segment.
     """
     with tempfile.TemporaryDirectory() as folder:
-        broker = HandBroker(step_config(Path(folder), model, train, places or len(groups)), buckets)
+        config = step_config(Path(folder), model, train, places or len(groups), len(groups[0]))
+        broker = HandBroker(config, buckets)
         batches = []
         for number, group in enumerate(groups):
             for index, played in enumerate(group):
                 parts = zip(played.segments, played.split(played.recorded), strict=True)
                 segments = [make_segment(*segment, logprobs) for segment, logprobs in parts]
-                broker.submit(make_episode(number, index, played.reward, segments))
+                episode = make_episode(number, index, played.reward, segments)
+                episode.replies.extend(played.replies)
+                broker.submit(episode)
             if teacher:
                 parts = [segment for played in group for segment in played.segments]
                 logprobs = [pack_floats(teacher(tokens)[mask]) for tokens, mask in parts]

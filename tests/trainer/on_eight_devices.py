@@ -58,8 +58,8 @@ def rig(tmp_path_factory):
         learner = Learner(config, rig.shape, devices)
         learner.start_from(StoredTensors(rig.model, rig.shape))
         result = SimpleNamespace(learner=learner, config=config, loaded=tensors_of(learner, rig))
-        compiles = compile_count()
-        result.batches, denominator = micro_batches(rig.model, {}, GROUPS, learner.buckets)
+        compiles, algorithm = compile_count(), {"algorithm": config.train.algorithm}
+        result.batches, denominator = micro_batches(rig.model, algorithm, GROUPS, learner.buckets)
         for batch in result.batches:
             learner.accumulate(batch)
         result.gradient = jax.tree.map(np.array, learner._gradient)
@@ -93,6 +93,25 @@ def test_each_device_holds_a_quarter_of_every_matrix_and_of_its_moments(rig):
     assert len(matrices) == 3 * 8
     assert all(4 * shard.data.size == x.size for x in matrices for shard in x.addressable_shards)
     jax.tree.map(np.testing.assert_array_equal, rig.meshed.loaded, rig.stored)
+
+
+@pytest.mark.slow
+def test_a_critic_is_sharded_like_the_policy_and_has_one_devices_gradient(rig):
+    def second_gradient(devices, **mesh):
+        """In the first step the value head is 0, and passes no gradient on."""
+        train = {"algorithm": "ppo", "gae_lambda": 0.9, "critic_warmup_steps": 1, "mesh": mesh}
+        first = rig.take_a_step(devices, critic_learning_rate=1e-2, **train)
+        for batch in first.batches:
+            first.learner.accumulate(batch)
+        return first.learner._gradient
+
+    single, meshed = second_gradient(jax.devices()[:1]), second_gradient(jax.devices(), tensor=2)
+    assert meshed[f"critic.{UP}"].sharding == meshed[UP].sharding
+    assert 8 * meshed[UP].addressable_shards[0].data.size == meshed[UP].size
+    for name, expected in single.items():
+        scale = np.abs(expected).max()
+        assert scale > 0
+        np.testing.assert_allclose(meshed[name], expected, rtol=0, atol=1e-3 * scale)
 
 
 def test_a_shard_is_read_without_the_rest_of_its_parameter(rig):

@@ -21,6 +21,14 @@ from tests.support.steps import (
     naive_logprobs,
     step_config,
 )
+from tests.support.table_policy import (
+    LARGEST,
+    POLICY,
+    REFERENCE,
+    logprobs_from,
+    padded_batch,
+    places_in_table,
+)
 from tests.support.tiny import write_model
 from tunix_common.algorithms.grpo import Grpo
 from tunix_common.config.train import TrainConfig
@@ -28,29 +36,18 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
 from tunix_common.protos.broker_pb2 import Bucket
-from tunix_trainer.learning.batches import empty_batch, to_batch
+from tunix_trainer.learning.batches import empty_batch
 from tunix_trainer.learning.learner import Learner
 from tunix_trainer.learning.loss import loss_inputs, summed_loss
 
 CASES = {
     **{
         name: ({"algorithm": name}, getattr(papers, name))
-        for name in ("grpo", "dr_grpo", "dapo", "rloo", "gspo")
+        for name in ("grpo", "dr_grpo", "dapo", "rloo", "gspo", "cispo")
     },
     "dppo": ({"loss": "dppo"}, papers.dppo),
     "kl": ({"kl": 0.3}, functools.partial(papers.grpo, beta=0.3)),
 }
-LARGEST = Bucket(rows=3, length=2 * LONGEST, targets=8 * LONGEST)
-# A policy that compiles in no time: a token's logprob, by the position and the token before it.
-POLICY, REFERENCE = -np.random.default_rng(0).uniform(0.3, 2.5, (2, LONGEST, 11, 11))
-
-
-def places_in_table(tokens):
-    return np.arange(len(tokens) - 1), tokens[:-1], tokens[1:]
-
-
-def logprobs_from(table):
-    return lambda tokens: np.append(0, table[places_in_table(tokens)])
 
 
 @functools.cache
@@ -71,11 +68,7 @@ def table_gradient(train, batches, denominator):
     """Returns the gradient, and the sums of the metrics."""
     total, sums = 0, Counter()
     for message in batches:
-        padded = jax.tree.map(
-            lambda a, to: np.pad(a, [(0, n - m) for m, n in zip(a.shape, to.shape, strict=True)]),
-            to_batch(message, Grpo.columns)._replace(source_count=None),
-            empty_batch(LARGEST, Grpo.columns)._replace(source_count=None),
-        )
+        padded = padded_batch(message, Grpo.columns)
         gradient, own = compiled(TrainConfig(steps=1, **train).model_dump_json())(POLICY, padded)
         total += np.asarray(gradient) / denominator
         sums.update({name: float(value) for name, value in own.items()})

@@ -22,6 +22,10 @@ def rates(**keys):
         ({"warmup_steps": 2, "schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"warmup_steps": 10, "schedule": "linear"}, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]),
         ({"schedule": "linear", "decay_steps": 2, "min_learning_rate": 0.2}, [1, 0.6] + [0.2] * 4),
+        (
+            {"algorithm": "ppo", "critic_warmup_steps": 2, "warmup_steps": 2, "schedule": "linear"},
+            [0, 0, 0.5, 1, 1, 0.5],
+        ),
     ],
 )
 def test_the_rate_of_each_step(keys, expected):
@@ -38,10 +42,20 @@ def test_a_schedule_can_be_the_users(tmp_path):
     assert rates(schedule=f"{tmp_path}/own.py:f") == [1, 1, 1, 0.1, 0.1, 0.1]
 
 
-@pytest.mark.parametrize("limit", [None, 1.0])
-def test_steps_are_those_of_optaxs_clipped_adam(limit):
-    ours = Optimizer(TrainConfig(steps=4, max_grad_norm=limit))
-    theirs = optax.chain(optax.clip_by_global_norm(limit or np.inf), optax.adam(0.1))
+@pytest.mark.parametrize(
+    ("keys", "adam"),
+    [
+        ({}, optax.adam(0.1)),
+        ({"max_grad_norm": 1.0}, optax.adam(0.1)),
+        (
+            {"adam_betas": [0.8, 0.95], "weight_decay": 0.3},
+            optax.adamw(0.1, 0.8, 0.95, weight_decay=0.3),
+        ),
+    ],
+)
+def test_steps_are_those_of_optaxs_clipped_adam(keys, adam):
+    ours = Optimizer(TrainConfig(steps=4, **keys))
+    theirs = optax.chain(optax.clip_by_global_norm(keys.get("max_grad_norm", np.inf)), adam)
     random = np.random.default_rng(0)
     params = expected = {"a": np.ones(3, np.float32), "b": np.ones(2, np.float32)}
     moments, state = ours.init(params), theirs.init(params)
@@ -49,7 +63,7 @@ def test_steps_are_those_of_optaxs_clipped_adam(limit):
     for size in (0.01, 100, 0, 3):
         gradient = {name: size * random.normal(size=p.shape) for name, p in params.items()}
         params, moments, norm = our_step(params, moments, gradient, 0.1)
-        updates, state = their_update(gradient, state)
+        updates, state = their_update(gradient, state, expected)
         expected = optax.apply_updates(expected, updates)
         assert norm == pytest.approx(np.linalg.norm(np.concatenate([*gradient.values()])))
     for name in params:

@@ -60,12 +60,18 @@ def test_a_sampler_takes_as_many_devices_as_divide_the_model(tmp_path, tiny_mode
         sampler_mesh(config, dataclasses.replace(model, mlp_width=127), 2)
 
 
-@pytest.mark.lengthy
-def test_on_eight_devices():
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param("not slow", marks=pytest.mark.lengthy),
+        pytest.param("slow", marks=pytest.mark.slow),
+    ],
+)
+def test_on_eight_devices(chosen):
     """JAX fixes its devices when it starts, so those tests have a process of their own."""
     tests = Path(__file__).with_name("on_eight_devices.py")
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", chosen, tests],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"},
         capture_output=True,
         text=True,

@@ -4,8 +4,10 @@ from collections import deque
 
 import pytest
 
-from tests.support.workloads import serving
+from tests.support.workloads import EXAMPLES, serving
+from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
+from tunix_common.user_code.loading import load_object
 from tunix_common.workloads import GymEnvironment, SokobanEnvironment, TetrisEnvironment
 
 STEPS = {"up": -1j, "down": 1j, "left": -1, "right": 1}
@@ -106,3 +108,17 @@ async def test_frozen_lake_shows_the_player_and_pays_at_the_goal():
 def test_arguments_that_cannot_work_are_refused_at_the_start(cls, args, message):
     with pytest.raises(InputError, match=message):
         cls.start_host(args)
+
+
+def test_the_ppo_example_charges_for_moves_and_ends_after_ten():
+    (environment,) = load_run_file(EXAMPLES / "sokoban-ppo/run.yaml").environments
+
+    def play(*replies):
+        game = load_object(environment.cls)({"seed": 3}, **environment.args)
+        moves = solve(game.reset()[0])
+        return len(moves), [game.step(reply.format(*moves))[1:3] for reply in replies]
+
+    count, lost = play("I pass", "up " * 7, "up " * 5)
+    assert lost == [(-0.1, False), (pytest.approx(-0.5), False), (pytest.approx(-0.5), True)]
+    _, won = play(*(f"{{{place}}}" for place in range(count)))
+    assert won == [(-0.1, False)] * (count - 1) + [(pytest.approx(10.9), True)]

@@ -1,6 +1,6 @@
 """Turns the rewards of one group's graded episodes into advantages: float64 [episodes], in and out.
 
-Equal rewards give exact zeros, which spares their group the forward pass.
+Where they are compared, equal rewards give exact zeros, which spares their group the forward pass.
 """
 
 import numpy as np
@@ -14,6 +14,11 @@ def all_equal(rewards: np.ndarray) -> bool:
     Parts may cancel, as in 0.1 + 0.2 - 0.3, so the tolerance does not shrink with a reward below 1.
     """
     return bool(np.ptp(rewards) <= _ROUNDING * max(1, np.abs(rewards).max()))
+
+
+def raw(rewards: np.ndarray) -> np.ndarray:
+    """The rewards as they are, for an algorithm whose critic is the baseline."""
+    return rewards
 
 
 def centered(rewards: np.ndarray) -> np.ndarray:

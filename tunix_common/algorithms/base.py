@@ -78,7 +78,7 @@ class LossInputs(NamedTuple):
     """False for padding."""
     logprobs: Array
     entropy: Array
-    """For metrics: it has no gradient."""
+    """It has a gradient only with `train.entropy_bonus`."""
     reference_logprobs: Array | None
     """The starting model's, if the algorithm `needs_reference`."""
     episodes: Array
@@ -86,6 +86,21 @@ class LossInputs(NamedTuple):
     columns: Mapping[str, Array]
     parameters: Mapping[str, Array]
     """The current values of the algorithm's `own_parameters`."""
+    values: Array | None = None
+    """The critic's, with no gradient, if the algorithm `has_critic`."""
+
+
+class CriticInputs(NamedTuple):
+    """One micro-batch after the critic's forward pass. Arrays are [rows, targets], as above.
+
+    A segment's targets are next to each other in one row, in their order.
+    """
+
+    values: Array
+    """The value of the tokens before each target."""
+    old_values: Array | None
+    """With `train.value_clip`, those of the critic as it was before its last update."""
+    columns: Mapping[str, Array]
 
 
 class Algorithm(abc.ABC):
@@ -94,12 +109,15 @@ class Algorithm(abc.ABC):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]]
     """Each value of `train.algorithm` that chooses this class, with its defaults for other keys."""
 
-    columns: ClassVar[tuple[Column, ...]] = (
+    columns: tuple[Column, ...] = (
         Column("logprobs", _sampler_logprobs),
         Column("weights", lambda targets: targets.weight),
         Column("environments", lambda targets: targets.environment, INT),
     )
     """The trainer itself reads these three. A subclass adds its own to them."""
+
+    has_critic: ClassVar[bool] = False
+    """Whether the trainer holds a second model, which gives values and learns by `critic_loss`."""
 
     def __init__(self, train: TrainConfig) -> None:
         self.train = train
@@ -113,6 +131,9 @@ class Algorithm(abc.ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raises InputError before the run starts, if the broker's methods could not work."""
+
+    def check_group_size(self, size: int) -> None:  # noqa: B027
+        """Raises InputError before the run starts, if such groups could teach nothing."""
 
     @property
     def compares_episodes(self) -> bool:
@@ -168,3 +189,7 @@ class Algorithm(abc.ABC):
     @abc.abstractmethod
     def loss(self, inputs: LossInputs) -> tuple[Array, dict[str, Array]]:
         """Each target's loss before its weight, and metrics of the same shape. Runs under `jax.jit`."""
+
+    def critic_loss(self, inputs: CriticInputs) -> tuple[Array, dict[str, Array]]:
+        """Like `loss`, for an algorithm that `has_critic`. The targets have the same weights."""
+        raise NotImplementedError

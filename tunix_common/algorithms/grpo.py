@@ -1,4 +1,4 @@
-"""GRPO and its relatives: Dr. GRPO, DAPO, RLOO and GSPO.
+"""GRPO and its relatives: Dr. GRPO, DAPO, RLOO, GSPO and CISPO.
 
 All of them compare the rewards in a group, give every token of an episode that episode's advantage,
 and correct for stale weights by the ratio of the trainer's probability to the sampler's. They differ
@@ -42,6 +42,7 @@ class Grpo(Algorithm):
         "dapo": {"aggregation": "token", "filter": "keep_unequal"},
         "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "loss": "truncate"},
         "gspo": {"ratio": "episode"},
+        "cispo": {"aggregation": "token", "loss": "truncate"},
     }
     columns = (*Algorithm.columns, Column("advantages", SegmentTargets.advantages))
 
@@ -72,13 +73,33 @@ class Grpo(Algorithm):
         for function in (self._advantage, self._filter, self._aggregation):
             function.load_without_jax()
 
+    def check_group_size(self, size: int) -> None:
+        train = self.train
+        if size > 1 or train.steps == 0:
+            return
+        # A user's own function may well do without a second episode.
+        if self.compares_episodes and ":" not in train.advantage:
+            setting = f"`algorithm: {train.algorithm}` with `advantage: {train.advantage}`"
+            cure = "write `advantage: raw`" if self.has_critic else "write `algorithm: ppo`"
+        elif train.filter == "keep_unequal":
+            setting, cure = "`filter: keep_unequal`", "write `filter: keep_all`"
+        elif train.keep_widest < 1:
+            setting, cure = "`keep_widest`", "leave that key out"
+        else:
+            return
+        raise InputError(
+            f"rollout.group_size: {setting} compares the episodes of a group, and a group of 1 has "
+            f"nothing to compare. Raise group_size, or under `train`, {cure}."
+        )
+
     @property
     def compares_episodes(self) -> bool:
-        return True
+        return self.train.advantage != "raw"
 
     @property
     def reads_episodes(self) -> bool:
-        return self._advantage.takes_episodes or self._filter.takes_episodes
+        by_length = self.train.length_penalty is not None or self.train.mask_cut_off
+        return by_length or self._advantage.takes_episodes or self._filter.takes_episodes
 
     def advantages(
         self, rewards: Sequence[float], episodes: Sequence[EpisodeJson] = ()
@@ -87,7 +108,13 @@ class Grpo(Algorithm):
         array = np.array(rewards, np.float64)
         if not self._filter.numbers(array.copy(), (), "True or False", episodes=episodes):
             return None
-        return self._advantage.advantages(array, episodes)
+        if penalty := self.train.length_penalty:
+            lengths = [sum(r["end"] - r["start"] for r in e["replies"]) for e in episodes]
+            array -= np.interp(lengths, [penalty.start, penalty.end], [0, penalty.size])
+        advantages = self._advantage.advantages(array, episodes)
+        if not self.train.mask_cut_off:
+            return advantages
+        return [None if _is_cut_off(e) else a for e, a in zip(episodes, advantages, strict=True)]
 
     def weigh(self, tokens: int) -> tuple[float, float]:
         expected = "two finite numbers, neither negative"
@@ -95,7 +122,7 @@ class Grpo(Algorithm):
         return weight, share
 
     def has_gradient(self, advantage: Advantage) -> bool:
-        return bool(np.any(advantage)) or self.train.kl > 0
+        return bool(np.any(advantage)) or self.train.kl > 0 or self.train.entropy_bonus > 0
 
     @property
     def needs_whole_episodes(self) -> bool:
@@ -116,6 +143,8 @@ class Grpo(Algorithm):
             log_ratio = _episode_means(log_ratio, inputs)
         ratio = jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))
         losses, metrics = self._token_losses(inputs, ratio)
+        if train.entropy_bonus:
+            losses -= train.entropy_bonus * inputs.entropy
         if inputs.reference_logprobs is None:
             return losses, metrics
         # GRPO's estimate of the KL divergence, which is never negative.
@@ -133,6 +162,7 @@ class Grpo(Algorithm):
             advantages=inputs.columns["advantages"],
             clip=self.train.clip,
             clip_high=self.train.clip_high,
+            dual_clip=self.train.dual_clip,
         )
         match self._loss(targets):
             case (losses, dict(metrics)) if all(
@@ -146,10 +176,16 @@ class Grpo(Algorithm):
         )
 
 
+def _is_cut_off(episode: EpisodeJson) -> bool:
+    finishes = [reply["finish"] for reply in episode["replies"]]
+    return episode["status"] == "truncated" or "length" in finishes
+
+
 def _episode_means(log_ratio: Array, inputs: LossInputs) -> Array:
     """GSPO's log ratio: its value is the episode's mean, and its gradient the token's own.
 
-    An episode's tokens have one weight and one advantage, so the sum has the mean's gradient.
+    If an episode's tokens have one advantage, the sum has the mean's gradient. If not, this is the
+    paper's GSPO-token.
     """
     import jax
     import jax.numpy as jnp

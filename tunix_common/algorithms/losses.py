@@ -22,16 +22,24 @@ class Targets(NamedTuple):
     advantages: Array
     clip: float
     clip_high: float
+    dual_clip: float | None = None
 
 
 Losses = tuple[Array, dict[str, Array]]
 
 
 def clip(targets: Targets) -> Losses:
-    """PPO's surrogate: no gradient once the ratio is out of bounds, on the side that pays."""
+    """PPO's surrogate: no gradient once the ratio is out of bounds, on the side that pays.
+
+    With `dual_clip`, a negative advantage has none either once the ratio has passed that.
+    """
     plain = targets.ratio * targets.advantages
     bounded = jnp.clip(targets.ratio, 1 - targets.clip, 1 + targets.clip_high) * targets.advantages
     clipped = bounded < plain
+    if targets.dual_clip is not None:
+        too_high = (targets.advantages < 0) & (targets.ratio > targets.dual_clip)
+        bounded = jnp.where(too_high, targets.dual_clip * targets.advantages, bounded)
+        clipped |= too_high
     return -jnp.where(clipped, bounded, plain), {"clipped": clipped}
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tunix_common.algorithms.base import Algorithm
 from tunix_common.algorithms.distill import Distill
 from tunix_common.algorithms.grpo import Grpo
+from tunix_common.algorithms.ppo import Ppo
 
 if TYPE_CHECKING:
     from tunix_common.config.train import TrainConfig
@@ -19,7 +20,7 @@ def _by_name(*classes: type[Algorithm]) -> dict[str, type[Algorithm]]:
     return named
 
 
-ALGORITHMS = _by_name(Grpo, Distill)
+ALGORITHMS = _by_name(Grpo, Ppo, Distill)
 
 
 def algorithm_of(train: "TrainConfig") -> Algorithm:

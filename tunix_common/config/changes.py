@@ -30,6 +30,7 @@ OPERATIONAL = {
 TUNABLE = {
     "train.learning_rate",
     "train.min_learning_rate",
+    "train.critic_learning_rate",
     "train.schedule",
     "train.warmup_steps",
     "train.decay_steps",

@@ -62,15 +62,41 @@ class MeshConfig(Section):
     """Devices that compute one row together. It must divide the model's key-value heads."""
 
 
+class LengthPenaltyConfig(Section):
+    """`train.length_penalty`: it grows in a line with the tokens that an episode's replies have."""
+
+    start: NonNegativeInt = 0
+    """So many sampled tokens are free."""
+    end: PositiveInt
+    """From so many on, the penalty is `size`."""
+    size: PositiveFloat = 1
+    """The most that is taken off a reward."""
+
+    @model_validator(mode="after")
+    def _grows(self) -> Self:
+        if self.start >= self.end:
+            raise ValueError(f"`start` ({self.start}) must be below `end` ({self.end})")
+        return self
+
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+_CRITIC_KEYS = (
+    *("gamma", "gae_lambda", "value_clip"),
+    *("critic_learning_rate", "critic_warmup_steps", "critic_lora"),
+)
+
+
 class TrainConfig(Section):
     """The algorithm, the optimizer, when the run ends, and its checkpoints."""
 
     algorithm: Literal[*ALGORITHMS] = "grpo"  # type: ignore[valid-type]
-    """Sets the defaults of the keys from `advantage` to `clip_high`. Those shown are GRPO's."""
-    advantage: Annotated[Reference, _or("standardized", "centered", "leave_one_out")] = (
+    """Sets the defaults of the keys from `advantage` to `dual_clip`. Those shown are GRPO's."""
+    advantage: Annotated[Reference, _or("standardized", "centered", "leave_one_out", "raw")] = (
         "standardized"
     )
-    """How rewards become advantages: `standardized`, `centered`, `leave_one_out` or a function."""
+    """How rewards become advantages: `standardized`, `centered`, `leave_one_out`, `raw` or a
+    function."""
     aggregation: Annotated[Reference, _or("episode", "token", "episode_sum")] = "episode"
     """How token losses add up: `episode`, `token`, `episode_sum` or a function."""
     filter: Annotated[Reference, _or("keep_all", "keep_unequal")] = "keep_all"
@@ -84,10 +110,30 @@ class TrainConfig(Section):
     """How far the ratio may fall below 1. With `dppo`, how far the probability may fall."""
     clip_high: PositiveFloat = 0.2
     """How far it may rise. If only `clip` is set, the same."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """With `loss: clip`, the ratio above which a negative advantage has no gradient."""
     filter_patience: PositiveInt | None = None
     """Stop once so many groups in a row are filtered. By default 16 steps' worth, and at least 64."""
     kl: NonNegativeFloat = 0
     """The weight of a KL term that holds the policy near the starting model."""
+    entropy_bonus: NonNegativeFloat = 0
+    """The weight of the policy's entropy, which is taken off each token's loss."""
+    length_penalty: LengthPenaltyConfig | None = None
+    """Lowers the rewards of long episodes before they become advantages."""
+    mask_cut_off: bool = False
+    """Leave out of the loss each episode that reached a token limit. It stays in the baseline."""
+    keep_widest: Annotated[float, Field(gt=0, le=1)] = 1
+    """Train only this share of a step's groups: those whose rewards have the widest spread."""
+    gamma: _Share = 1
+    """For `ppo`: the discount from one sampled token to the next."""
+    gae_lambda: _Share = 1
+    """For `ppo`: GAE's lambda. With 1, a token's advantage is its return less its value."""
+    value_clip: PositiveFloat | None = None
+    """For `ppo`: a value that the last update moved this far toward its return has no gradient."""
+    critic_learning_rate: NonNegativeFloat | None = None
+    """For `ppo`: it follows no schedule. By default, ten times `learning_rate`."""
+    critic_warmup_steps: NonNegativeInt = 0
+    """For `ppo`: the first so many steps train only the critic."""
     teacher: Annotated[str | None, BeforeValidator(_folder_or_name)] = None
     """For `distill`: [the model to learn from](distillation.md), as a name on the Hub or a folder."""
     teacher_replicas: PositiveInt = 1
@@ -96,6 +142,8 @@ class TrainConfig(Section):
     """For `distill`: how much of the rewards' advantage is added to the teacher's."""
     lora: LoraConfig | None = None
     """Train a low-rank adapter, and leave the model's own weights as they are."""
+    critic_lora: LoraConfig | None = None
+    """For `ppo`: make the critic an adapter. By default it is as `lora` says."""
     learning_rate: NonNegativeFloat = 1e-6
     """Adam's learning rate, at its peak."""
     warmup_steps: NonNegativeInt = 0
@@ -106,6 +154,10 @@ class TrainConfig(Section):
     """How many steps the decay takes. By default, the rest of `steps`."""
     min_learning_rate: NonNegativeFloat = 0
     """Where the decay ends."""
+    adam_betas: tuple[_Beta, _Beta] = (0.9, 0.999)
+    """How slowly Adam's two moments forget."""
+    weight_decay: NonNegativeFloat = 0
+    """As in AdamW: a step shrinks each trained weight by this times the learning rate."""
     max_grad_norm: PositiveFloat | None = None
     """Scale a step's gradient down to this norm, if it is larger."""
     steps: NonNegativeInt | None = None
@@ -149,7 +201,7 @@ class TrainConfig(Section):
         if self.min_learning_rate > self.learning_rate:
             raise ValueError("`min_learning_rate` cannot exceed `learning_rate`")
         # Written down, so that a resumed run knows that raising `steps` has changed its rates.
-        rest = max((self.steps or 0) - self.warmup_steps, 1)
+        rest = max((self.steps or 0) - self.critic_warmup_steps - self.warmup_steps, 1)
         object.__setattr__(self, "decay_steps", self.decay_steps or rest)
         return self
 
@@ -161,6 +213,24 @@ class TrainConfig(Section):
             key = "teacher" if self.teacher else "reward_weight"
             raise ValueError(f"`{key}` is for `algorithm: distill`, and not `{self.algorithm}`")
         return self
+
+    @model_validator(mode="after")
+    def _has_what_the_keys_set(self) -> Self:
+        for key in () if self.has_critic else _CRITIC_KEYS:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"`{key}` needs a critic, and `{self.algorithm}` has none. Write `algorithm: ppo`"
+                )
+        return self
+
+    @property
+    def has_critic(self) -> bool:
+        return ALGORITHMS[self.algorithm].has_critic
+
+    @property
+    def critic_adapter(self) -> LoraConfig | None:
+        """None if all of the critic's weights are trained, or if there is no critic."""
+        return (self.critic_lora or self.lora) if self.has_critic else None
 
     @model_validator(mode="after")
     def _ends(self) -> Self:

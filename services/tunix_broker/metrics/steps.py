@@ -35,6 +35,7 @@ def step_metrics(
         "step": step,
         "time": time.time(),
         "episodes": len(episodes),
+        "left_out": sum(episode["left_out"] for episode in episodes),
         "reward": fmean(episode["reward"] for episode in episodes),
         "reward_std": pstdev(episode["reward"] for episode in episodes),
         "groups_with_spread": len({e["group_id"] for e in episodes if e["advantage"]}),

@@ -106,6 +106,11 @@ class RunStore:
             [(*_advantage_columns(one), group, index) for index, one in advantages.items()],
         )
 
+    def leave_out(self, groups: Sequence[int]) -> None:
+        """Takes these groups' episodes out of the loss. They stay in their step's figures."""
+        statement = "UPDATE episodes SET left_out = 1 WHERE group_id = ? AND advantage IS NOT NULL"
+        self.db.execute_many(statement, [(group,) for group in groups])
+
     def advantages(self, group: int) -> dict[int, Advantage]:
         """By row id, in the order of their indices: those of the group's episodes in the loss."""
         query = """SELECT id, advantage, reply_advantages FROM episodes

@@ -8,6 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import pstdev
 
 from tunix_broker.store.records import BatchLayout, SegmentKey
 from tunix_broker.store.run_store import RunStore
@@ -30,6 +31,15 @@ from tunix_common.protos.episode_pb2 import Episode
 _MAX_UNANSWERED = 2
 
 _log = logging.getLogger(__name__)
+
+
+def narrowest_groups(store: RunStore, step: int, kept_share: float) -> list[int]:
+    """The step's groups that `train.keep_widest` leaves out. Of two alike, the older is kept."""
+    rewards: dict[int, list[float]] = {}
+    for episode in store.reports.trained_episodes(step):
+        rewards.setdefault(episode["group_id"], []).append(episode["reward"])
+    widest_first = sorted(rewards, key=lambda group: (-pstdev(rewards[group]), group))
+    return widest_first[max(round(kept_share * len(rewards)), 1) :]
 
 
 class Feed:
@@ -76,8 +86,11 @@ class Feed:
             for group in sorted({key.group for keys in layout.rows for key in keys} - self._groups):
                 self._load(group)
             return self._send(layout, is_new=False)
-        self._load_joined_groups()
         denominator = self._store.denominator(self.step)
+        # Which groups have the widest spread is known only once the step has them all.
+        if denominator is None and self._config.train.keep_widest < 1:
+            return None
+        self._load_joined_groups()
         if self._pending:
             may_wait = only_full and denominator is None
             if may_wait and self._held_back == len(self._groups):

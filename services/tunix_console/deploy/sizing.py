@@ -12,7 +12,7 @@ from tunix_trainer.planning.host_memory import (
     requested_memory_gib,
     teacher_memory_gib,
 )
-from tunix_trainer.planning.sizes import model_sizes
+from tunix_trainer.planning.sizes import model_sizes, run_sizes
 from tunix_trainer.teacher.sizes import check_teacher_fits, teacher_bytes
 
 
@@ -31,7 +31,7 @@ def memory_requests(
     config: RunConfig, model: ModelConfig, trainer: Slice, note: Callable[[str], None]
 ) -> dict[str, str]:
     """What `tunixctl plan` models, for each service on TPUs that has no `memory` in the run file."""
-    sizes = model_sizes(model, config.train.lora, config.precision)
+    sizes = run_sizes(model, config.train, config.precision)
     needed, given = host_memory_gib(config, sizes, trainer), requested_memory_gib(config)
     requests = {}
     for role in ("trainer", "sampler"):

@@ -11,7 +11,7 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.mesh import MeshShape
 from tunix_console.local.accelerators import Machine
 from tunix_sampler.engines.embedded.cache_shape import cache_size, stored_heads
-from tunix_trainer.planning.sizes import model_sizes
+from tunix_trainer.planning.sizes import run_sizes
 
 # In float32: the weight, Adam's two moments, and the sum of its gradients.
 _TRAINED_BYTES = 16
@@ -27,14 +27,14 @@ class MemoryBudget:
         usual = "bfloat16" if machine.has_bfloat16 else "float32"
         self.precision = usual if config.precision == "auto" else config.precision
         self._config, self._model, self._platform = config, model, machine.platform
-        self._sizes = model_sizes(model, config.train.lora, self.precision)
+        self._sizes = run_sizes(model, config.train, self.precision)
         self._weights = self._sizes.weights * self._sizes.element_bytes
 
     def trainer_holds(self, mesh: MeshShape, *, publishes: bool) -> float:
         """The least that it needs. Unless it shares its devices, it `publishes` a snapshot."""
         sizes, train = self._sizes, self._config.train
-        held = _TRAINED_BYTES * sizes.trained
-        if train.lora or algorithm_of(train).needs_reference:
+        held = _TRAINED_BYTES * sizes.trained + 4 * sizes.old_critic
+        if train.lora or train.critic_lora or algorithm_of(train).needs_reference:
             held += self._weights
         if publishes:
             held += sizes.published_bytes
@@ -90,6 +90,8 @@ class MemoryBudget:
                 "set `train.lora` (a frozen weight takes "
                 f"{self._sizes.element_bytes} bytes, and a trained one {_TRAINED_BYTES})"
             )
+        if "trainer" in who and config.train.has_critic and not config.train.critic_adapter:
+            cures.append("set `train.critic_lora`")
         if config.precision == "float32":
             cures.append("remove `precision: float32`")
         if "sampler" in who and config.sampler.cache_tokens:

@@ -91,7 +91,9 @@ async def _check_api(api: ApiConfig, temperature: float, section: str = "eval.ap
 
 
 def check_algorithm(config: RunConfig) -> None:
-    algorithm_of(config.train).check()
+    algorithm = algorithm_of(config.train)
+    algorithm.check()
+    algorithm.check_group_size(config.rollout.group_size)
     ConfiguredFunction(config.train, "schedule").load()
 
 

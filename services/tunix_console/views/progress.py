@@ -137,6 +137,9 @@ class Progress:
             )
             if line["logprob_gap"] > _GAP_TOLERANCE:
                 self.warn("at equal weights they should agree. The two compute different models.")
+        if line.get("left_out") == line["episodes"]:
+            self.warn("train.mask_cut_off left every episode out of this step. Raise the limits.")
+            return
         has_signal = line["groups_with_spread"] or self._config.teacher
         self._flat_steps = 0 if has_signal else self._flat_steps + 1
         if self._flat_steps == _FLAT_STEPS:

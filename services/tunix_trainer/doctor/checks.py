@@ -28,7 +28,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_trainer.doctor import checkpoint, scoring
 from tunix_trainer.doctor.attention import check_attention
-from tunix_trainer.flops import flops_per_token, peak_flops
+from tunix_trainer.flops import peak_flops, trained_token_flops
 from tunix_trainer.hosts.joining import join_devices
 from tunix_trainer.learning.batches import bucket_ladder
 from tunix_trainer.learning.learner import Learner
@@ -192,7 +192,7 @@ class TrainerChecks:
             f"and the optimizer {applied - summed:.2g} s"
         )
         yield Finding("step", "note", text)
-        flops = rate * flops_per_token(self._model, frozen=self._config.train.lora is not None)
+        flops = rate * trained_token_flops(self._model, self._config.train)
         text = f"that is {rate:,.0f} tokens/s and {flops / 1e12:.3g} TFLOP/s, "
         if peak := peak_flops():
             text += f"or an MFU of {flops / peak:.1%} at the devices' peak of {peak / 1e12:,.0f}"

@@ -43,7 +43,7 @@ def micro_batch(
         episodes=pack_ints(np.repeat(np.arange(bucket.rows * len(replies)), counts * bucket.rows)),
     )
     logprobs = [logprob for reply in replies for logprob in reply.logprobs] * bucket.rows
-    given = {"logprobs": logprobs, "weights": 1, "advantages": 1}
+    given = {"logprobs": logprobs, "weights": 1, "advantages": 1, "rewards": 1}
     for column in algorithm_of(config.train).columns:
         values = np.full(len(logprobs), given.get(column.name, 0), column.dtype)
         write_column(message, column.name, values)

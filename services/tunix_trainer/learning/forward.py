@@ -34,8 +34,21 @@ def target_logprobs(
     temperature: float,
     placement: Placement,
     keep: Collection[Activation],
+    *,
+    entropy_gradient: bool = False,
 ) -> TargetScores:
     """`keep` is what is saved for the backward pass. The rest is computed again there."""
+    hidden, routes = final_hidden(model, batch, placement, keep)
+    hidden = _token_split(placement).gather(hidden)
+    head = OutputHead(placement, temperature, model.config.logit_cap, entropy_gradient)
+    scores = head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
+    return TargetScores(*scores, routes)
+
+
+def final_hidden(
+    model: Decoder, batch: Batch, placement: Placement, keep: Collection[Activation]
+) -> tuple[Array, Array | None]:
+    """Returns the normalized states, [rows, length, width], and the routers' choices."""
     split = _token_split(placement)
     attend = attention_for(batch, model.config.attention_cap, placement)
     linear = model.config.linear
@@ -43,10 +56,7 @@ def target_logprobs(
     hidden, routes = model.forward(
         batch.tokens, batch.positions, operators, dtype=placement.dtype, split=split, keep=keep
     )
-    head = OutputHead(placement, temperature, model.config.logit_cap)
-    hidden = split.gather(model.norm(hidden))
-    scores = head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
-    return TargetScores(*scores, routes)
+    return model.norm(hidden), routes
 
 
 def placed_batch(bucket: Bucket, columns: Sequence[Column], placement: Placement) -> Batch:

@@ -33,6 +33,8 @@ class OutputHead:
     placement: Placement
     temperature: float
     cap: float | None
+    entropy_gradient: bool = False
+    """Whether the entropy has one. It costs the backward pass another pass over each chunk."""
 
     def score(
         self, weight: Array, hidden: Array, batch: Batch, keep_logits: bool
@@ -81,7 +83,9 @@ class OutputHead:
     def _at_targets(self, logits: Array, start: Array, batch: Batch) -> Array:
         """[2, rows, targets]: the logprob and entropy of this chunk's targets, and 0 for others."""
         logprobs = jax.nn.log_softmax(soft_cap(logits, self.cap) / self.temperature)
-        entropy = jax.lax.stop_gradient(-jnp.sum(jnp.exp(logprobs) * logprobs, -1))
+        entropy = -jnp.sum(jnp.exp(logprobs) * logprobs, -1)
+        if not self.entropy_gradient:
+            entropy = jax.lax.stop_gradient(entropy)
         places = jnp.clip(batch.places - start, 0, logits.shape[1] - 1)
         found = jnp.stack([_pick(logprobs, places, batch.targets), _pick(entropy, places)])
         return jnp.where(places == batch.places - start, found, 0)

@@ -16,6 +16,7 @@ import numpy as np
 from jax.stages import Compiled, Lowered
 
 from tunix_common.config import RunConfig
+from tunix_common.config.lora import LoraConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Params
 from tunix_common.models.placement import shardings_of, trainer_placement
@@ -23,10 +24,11 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_trainer.learning.batches import split_among_hosts, to_batch
+from tunix_trainer.learning.critic import CRITIC, with_prefix
 from tunix_trainer.learning.expert_load import EXPERT_LOAD, load_metrics
 from tunix_trainer.learning.forward import row_costs
 from tunix_trainer.learning.lora import new_adapter
-from tunix_trainer.learning.programs import State, TrainPrograms
+from tunix_trainer.learning.programs import Rates, State, TrainPrograms
 from tunix_trainer.learning.remat import Fitted
 
 __all__ = ["Launched", "Learner", "State"]
@@ -88,15 +90,22 @@ class Learner:
     def start_from(self, tensors: StoredTensors) -> None:
         """Begins a new run, from the model's own weights."""
         self._frozen = load_params(tensors, self._programs.frozen)
-        programs, shapes = self._programs, self._programs.policy
-        if self._config.train.lora:
-            adapter = new_adapter(shapes, self._config.seed)
-            params = jax.tree.map(_spread, adapter, shardings_of(shapes))
-        else:
-            params = load_params(tensors, shapes)
-        for name, values in programs.own_parameters.items():
+        programs, own = self._programs, self._programs.own_parameters
+        params = self._first_values(tensors, programs.policy, self._config.train.lora)
+        if critic := programs.critic:
+            body = self._first_values(tensors, self.placement.place(critic.body), critic.lora)
+            params |= with_prefix(CRITIC, body)
+            own = own | with_prefix(CRITIC, critic.head)
+        for name, values in own.items():
             params[name] = _spread(values, self.shapes.params[name].sharding)
         self.state = State(params, programs.new_optimizer().compile()(params))
+
+    def _first_values(
+        self, tensors: StoredTensors, shapes: Mapping[str, Any], lora: LoraConfig | None
+    ) -> Params:
+        if lora is None:
+            return load_params(tensors, shapes)
+        return jax.tree.map(_spread, new_adapter(shapes, self._config.seed), shardings_of(shapes))
 
     def load_frozen(self, tensors: StoredTensors) -> None:
         """Loads what no checkpoint holds. A learner that is given a restored `state` needs this."""
@@ -116,9 +125,9 @@ class Learner:
         on_host = to_batch(share.rows, self._programs.algorithm.columns)
         on_host = on_host._replace(source_count=np.array(share.source_count, np.int32))
         batch = jax.tree.map(_join_shares, on_host, self._batches[length])
-        at = time.time()
+        at, constants = time.time(), self._programs.constants(self._frozen, self.state)
         self._gradient, metrics = self._accumulate[length](
-            self.state.params, self._frozen, self._gradient, batch
+            self.state.params, constants, self._gradient, batch
         )
         self._metrics.append(metrics)
         return Launched(at, lambda: jax.block_until_ready(metrics))
@@ -141,22 +150,21 @@ class Learner:
 
     def apply(self, denominator: float) -> dict[str, float]:
         """Takes the step and returns its metrics. A gradient that is not finite changes nothing."""
-        rate = self._programs.optimizer.learning_rate(self.version + 1)
-        self.state, norm = self._update(
-            self.state, self._gradient, np.float32(denominator), np.float32(rate)
+        optimizer = self._programs.optimizer
+        rates = Rates(optimizer.learning_rate(self.version + 1), optimizer.critic_learning_rate)
+        self.state, norms = self._update(
+            self.state, self._gradient, np.float32(denominator), jax.tree.map(np.float32, rates)
         )
         self._gradient = self._clear(self._gradient)
         self.version += 1
         sums, of_experts = self.metric_sums(), self._expert_metrics()
         self._metrics.clear()
-        return {
-            "loss": sums.pop("loss", 0) / denominator,
-            "learning_rate": rate,
-            "grad_norm": float(norm),
-            "skipped_updates": float(not np.isfinite(norm)),
-            **_means(sums),
-            **of_experts,
-        }
+        metrics = {name: float(norm) for name, norm in norms.items()}
+        metrics["skipped_updates"] = float(not np.isfinite(list(metrics.values())).all())
+        metrics |= {"loss": sums.pop("loss", 0) / denominator, "learning_rate": rates.policy}
+        if self._programs.critic:
+            metrics["value_loss"] = sums.pop("value_loss", 0) / denominator
+        return metrics | _means(sums) | of_experts
 
     def snapshot(self) -> Params:
         """A copy of the policy's trained parameters that later steps leave alone.

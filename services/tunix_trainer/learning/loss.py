@@ -5,10 +5,11 @@ The algorithm gives each target's loss. This module keeps padding out of it, and
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tunix_common.algorithms.base import Algorithm, LossInputs
+from tunix_common.algorithms.base import Algorithm, CriticInputs, LossInputs
 from tunix_trainer.learning.batches import Batch
 
 
@@ -18,6 +19,7 @@ def loss_inputs(
     entropy: Array,
     reference_logprobs: Array | None,
     parameters: Mapping[str, Array],
+    values: Array | None = None,
 ) -> LossInputs:
     real = batch.columns["weights"] != 0
 
@@ -33,6 +35,7 @@ def loss_inputs(
         episodes=batch.episodes,
         columns={name: masked(column) for name, column in batch.columns.items()},
         parameters=parameters,
+        values=None if values is None else masked(values),
     )
 
 
@@ -56,6 +59,19 @@ def summed_loss(
             chosen = inputs.real & (inputs.columns["environments"] == place)
             sums |= {f"environments/{name}/{key}": x for key, x in _sums(common, chosen).items()}
     return sums["loss"], sums
+
+
+def summed_critic_loss(
+    algorithm: Algorithm, batch: Batch, values: Array, old_values: Array | None
+) -> tuple[Array, dict[str, Array]]:
+    """Like `summed_loss`, for the critic."""
+    weights = batch.columns["weights"]
+    inputs = CriticInputs(values, old_values, batch.columns)
+    losses, metrics = algorithm.critic_loss(
+        jax.tree.map(lambda array: jnp.where(weights != 0, array, 0), inputs)
+    )
+    sums = _sums(metrics | {"value_loss": weights * losses}, weights != 0)
+    return sums["value_loss"], sums
 
 
 def _sums(metrics: Mapping[str, Array], chosen: Array) -> dict[str, Array]:

@@ -23,16 +23,19 @@ from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.learning.batches import Batch, bucket_ladder
+from tunix_trainer.learning.critic import CRITIC, Critic, under_prefix, with_prefix
 from tunix_trainer.learning.expert_load import EXPERT_LOAD, count_load
 from tunix_trainer.learning.forward import TargetScores, placed_batch, target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
-from tunix_trainer.learning.loss import loss_inputs, summed_loss
+from tunix_trainer.learning.loss import loss_inputs, summed_critic_loss, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
 from tunix_trainer.learning.remat import Fitted, Kept, RematPolicy
 
 PROBE_TOKENS = 32
 # Sets the algorithm's own parameters apart from the policy's, in the state and in checkpoints.
 _OWN = "algorithm."
+# The critic as it was before its last update, which `train.value_clip` compares it with.
+_OLD_CRITIC = "old_critic."
 
 
 class State(NamedTuple):
@@ -40,6 +43,14 @@ class State(NamedTuple):
 
     params: Params
     optimizer: Any
+    """Adam's moments. With a critic, a dict of the policy's, the critic's, and the `old` critic."""
+
+
+class Rates(NamedTuple):
+    """A step's learning rates."""
+
+    policy: Any
+    critic: Any
 
 
 class TrainPrograms:
@@ -62,15 +73,17 @@ class TrainPrograms:
         self.algorithm = algorithm_of(config.train)
         self.own_parameters = {_OWN + n: a for n, a in self.algorithm.own_parameters().items()}
         """The first values of what the algorithm trains beside the policy."""
-        params = trained_shapes(self._decoder) | jax.eval_shape(lambda: self.own_parameters)
+        train, policy = config.train, trained_shapes(self._decoder)
+        params = policy | jax.eval_shape(lambda: self.own_parameters)
+        self.critic = Critic(model, train.critic_adapter, placement) if train.has_critic else None
+        if critic := self.critic:
+            params |= with_prefix(CRITIC, critic.body | jax.eval_shape(lambda: critic.head))
         self.state: Any = placement.place(
-            State(params, jax.eval_shape(self.optimizer.init, params))
+            State(params, jax.eval_shape(self._new_optimizer, params))
         )
-        self.policy: dict[str, Any] = {
-            n: s for n, s in self.state.params.items() if n not in self.own_parameters
-        }
+        self.policy: dict[str, Any] = {name: self.state.params[name] for name in sorted(policy)}
         """The trained parameters that samplers are sent."""
-        keeps_start = config.train.lora or self.algorithm.needs_reference
+        keeps_start = train.lora or train.critic_adapter or self.algorithm.needs_reference
         frozen = shapes_of(self._start) if keeps_start else {}
         self.frozen: dict[str, ShapeDtypeStruct] = placement.place(frozen, placement.dtype)
         """The starting model's parameters that the loss reads and no step changes."""
@@ -82,11 +95,15 @@ class TrainPrograms:
         held = device_bytes((self.state, self.frozen)) + gradient + for_samplers
         self.remat = RematPolicy(config.train.remat, model, placement, held, gradient)
 
+    def constants(self, frozen: dict[str, Any], state: State) -> dict[str, Any]:
+        """What a micro-batch reads and gives no gradient: `frozen`, and the old critic if it is kept."""
+        return frozen | state.optimizer.get("old", {}) if self.critic else frozen
+
     def batch(self, bucket: Bucket) -> Batch:
         return placed_batch(bucket, self.algorithm.columns, self._placement)
 
     def accumulate(self, bucket: Bucket, keep: Kept | None = None) -> Lowered:
-        """(params, frozen, gradient sum, batch) -> (gradient sum, the metrics' sums)
+        """(params, constants, gradient sum, batch) -> (gradient sum, the metrics' sums)
 
         By default it keeps the activations that `remat` chooses.
         """
@@ -96,9 +113,10 @@ class TrainPrograms:
         program = jax.jit(
             self._with_gradient, static_argnums=4, donate_argnums=2, out_shardings=outputs
         )
+        constants = self.constants(self.frozen, self.state)
         with self._placement.exact():
             return self._placement.lower(
-                program, params, self.frozen, params, self.batch(bucket), keep
+                program, params, constants, params, self.batch(bucket), keep
             )
 
     def fitted(self, bucket: Bucket) -> Fitted:
@@ -106,16 +124,16 @@ class TrainPrograms:
         return self.remat.fitted(bucket.length, functools.partial(self.accumulate, bucket))
 
     def update(self) -> Lowered:
-        """(state, gradient sum, denominator, rate) -> (state, the gradient's norm)"""
+        """(state, gradient sum, denominator, rates) -> (state, each gradient's norm)"""
         replicated = self._placement.replicated
         outputs = (shardings_of(self.state), replicated)
         program = jax.jit(self._updated, donate_argnums=0, out_shardings=outputs)
         scalar = ShapeDtypeStruct((), jnp.float32, sharding=replicated)
-        return program.lower(self.state, self.state.params, scalar, scalar)
+        return program.lower(self.state, self.state.params, scalar, Rates(scalar, scalar))
 
     def new_optimizer(self) -> Lowered:
         """params -> the optimizer's first state"""
-        program = jax.jit(self.optimizer.init, out_shardings=shardings_of(self.state.optimizer))
+        program = jax.jit(self._new_optimizer, out_shardings=shardings_of(self.state.optimizer))
         return program.lower(self.state.params)
 
     def zeros(self) -> Lowered:
@@ -168,31 +186,88 @@ class TrainPrograms:
         return bind(self._decoder, params)
 
     def _logprobs(self, model: Decoder, batch: Batch, keep: Kept) -> TargetScores:
-        temperature = self._config.rollout.temperature
-        return target_logprobs(model, batch, temperature, self._placement, keep)
+        temperature, bonus = self._config.rollout.temperature, self._config.train.entropy_bonus
+        return target_logprobs(
+            model, batch, temperature, self._placement, keep, entropy_gradient=bonus > 0
+        )
 
     def _with_gradient(
-        self, params: Params, frozen: Params, total: Params, batch: Batch, keep: Kept
+        self, params: Params, constants: Params, total: Params, batch: Batch, keep: Kept
     ) -> tuple[Params, dict[str, Array]]:
-        algorithm, reference = self.algorithm, None
+        algorithm, reference, values = self.algorithm, None, None
+        (params, critic), (total, critic_total) = _split(params), _split(total)
+        critic_sums: dict[str, Array] = {}
+        if self.critic:
+            gradient, (values, critic_sums) = self._critic_gradient(critic, constants, batch, keep)
+            # The policy's pass waits for the critic's, so only one's activations exist at a time.
+            critic_total, values, batch = jax.lax.optimization_barrier(
+                (optax.tree.add(critic_total, gradient), values, batch)
+            )
         if algorithm.needs_reference:
-            reference = self._logprobs(bind(self._start, frozen), batch, keep).logprobs
+            reference = self._logprobs(bind(self._start, constants), batch, keep).logprobs
         environments = [environment.name for environment in self._config.environments]
 
         def loss(params: Params) -> tuple[Array, dict[str, Array]]:
-            logprobs, entropy, routes = self._logprobs(self._model(frozen | params), batch, keep)
-            own = {name.removeprefix(_OWN): params[name] for name in self.own_parameters}
-            inputs = loss_inputs(batch, logprobs, entropy, reference, own)
+            logprobs, entropy, routes = self._logprobs(self._model(constants | params), batch, keep)
+            own = under_prefix(_OWN, params)
+            inputs = loss_inputs(batch, logprobs, entropy, reference, own, values)
             value, sums = summed_loss(algorithm, inputs, environments)
             if routes is not None and (experts := self._decoder.config.experts):
                 sums[EXPERT_LOAD] = count_load(routes, batch, experts.count)
             return value, sums
 
         gradient, sums = jax.grad(loss, has_aux=True)(params)
-        return optax.tree.add(total, gradient), sums
+        return optax.tree.add(total, gradient) | critic_total, sums | critic_sums
+
+    def _critic_gradient(
+        self, params: Params, constants: Params, batch: Batch, keep: Kept
+    ) -> tuple[Params, tuple[Array, dict[str, Array]]]:
+        """Returns it with the values and the metrics' sums."""
+        critic, old = self.critic, under_prefix(_OLD_CRITIC, constants)
+        assert critic is not None
+        old_values = critic.values(old, constants, batch, keep) if old else None
+
+        def loss(params: Params) -> tuple[Array, tuple[Array, dict[str, Array]]]:
+            values = critic.values(under_prefix(CRITIC, params), constants, batch, keep)
+            total, sums = summed_critic_loss(self.algorithm, batch, values, old_values)
+            return total, (values, sums)
+
+        return jax.grad(loss, has_aux=True)(params)
+
+    def _new_optimizer(self, params: Params) -> Any:
+        policy, critic = _split(params)
+        if not critic:
+            return self.optimizer.init(policy)
+        moments = {"policy": self.optimizer.init(policy), "critic": self.optimizer.init(critic)}
+        return moments | self._as_old(critic)
+
+    def _as_old(self, critic: Params) -> dict[str, Params]:
+        if self._config.train.value_clip is None:
+            return {}
+        # A copy, since an array that is in the state twice could not be donated.
+        copy = jax.tree.map(jnp.copy, under_prefix(CRITIC, critic))
+        return {"old": with_prefix(_OLD_CRITIC, copy)}
 
     def _updated(
-        self, state: State, total: Params, denominator: Array, rate: Array
-    ) -> tuple[State, Array]:
-        params, moments, norm = self.optimizer.step(*state, total, rate, denominator)
-        return State(params, moments), norm
+        self, state: State, total: Params, denominator: Array, rates: Rates
+    ) -> tuple[State, dict[str, Array]]:
+        step = functools.partial(self.optimizer.step, denominator=denominator)
+        if not self.critic:
+            params, moments, norm = step(*state, total, rates.policy)
+            return State(params, moments), {"grad_norm": norm}
+        # Each is clipped by its own norm, or the critic's errors would set the policy's step size.
+        (policy, critic), (total, critic_total) = _split(state.params), _split(total)
+        moments, norms = self._as_old(critic), {}
+        policy, moments["policy"], norms["grad_norm"] = step(
+            policy, state.optimizer["policy"], total, rates.policy
+        )
+        critic, moments["critic"], norms["critic_grad_norm"] = step(
+            critic, state.optimizer["critic"], critic_total, rates.critic
+        )
+        return State(policy | critic, moments), norms
+
+
+def _split(params: Params) -> tuple[Params, Params]:
+    """All but the critic's, and the critic's."""
+    critic = {name: array for name, array in params.items() if name.startswith(CRITIC)}
+    return {name: array for name, array in params.items() if name not in critic}, critic

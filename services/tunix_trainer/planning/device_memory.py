@@ -66,7 +66,7 @@ def plan_memory(
         "frozen weights": _gib(programs.frozen),
         "optimizer": _gib(state.optimizer),
         "gradient sum": _gib(state.params),
-        "copy for samplers": _gib(placement.place(state.params, placement.dtype)),
+        "copy for samplers": _gib(placement.place(programs.policy, placement.dtype)),
     }
     buckets = _working_by_bucket(programs, held["copy for samplers"]) if compiling else {}
     return MemoryPlan(
@@ -88,7 +88,7 @@ def _working_by_bucket(programs: TrainPrograms, snapshot_gib: float) -> dict[int
     state = programs.state
     # The next copy for samplers is made while the last one is still there.
     at_least = max(_working_gib(programs.update(), (state, state.params)), snapshot_gib)
-    arguments = (state.params, programs.frozen, state.params)
+    arguments = (state.params, programs.constants(programs.frozen, state), state.params)
     return {
         bucket.length: max(_working_gib(programs.fitted(bucket), arguments), at_least)
         for bucket in programs.buckets
@@ -113,6 +113,8 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
         yield f"Lower {key}: activations grow with the {plan.length:,} tokens of a row."
     if config.train.lora is None and held > capacity / 4:
         yield "Set `train.lora`: a frozen weight takes 2 bytes, and a trained one 18."
+        if config.train.has_critic and not config.train.critic_lora:
+            yield "Set `train.critic_lora`, which does the same for the critic alone."
     for larger in plan.tpu.larger:
         if held * plan.tpu.chips / larger.chips + (plan.working or 0) <= capacity:
             yield f"Plan again for {larger.name}, the smallest slice that may hold it."

@@ -37,7 +37,7 @@ def host_memory_gib(config: RunConfig, sizes: ModelSizes, tpu: Slice) -> dict[st
     """For one process of each service, by its name under `deploy`. `tpu` is the trainer's."""
     trainer = _TRAINER_VERSIONS * sizes.published_bytes
     if not _workers_write_checkpoints(config):
-        trainer += _CHECKPOINT_BYTES * sizes.trained
+        trainer += _CHECKPOINT_BYTES * sizes.trained + 4 * sizes.old_critic
     sampler = _SAMPLER_VERSIONS * sizes.published_bytes
     sampler += _TENSORS_IN_FLIGHT * sizes.largest_tensor * sizes.element_bytes
     return {

@@ -23,7 +23,7 @@ from tunix_trainer.planning.host_memory import (
     trainer_processes,
 )
 from tunix_trainer.planning.partition import partitioned_hlo, stand_in_placement
-from tunix_trainer.planning.sizes import model_sizes
+from tunix_trainer.planning.sizes import run_sizes
 from tunix_trainer.planning.speeds import SPEEDS, peak_flops_of
 from tunix_trainer.planning.weights import weight_latency
 
@@ -39,7 +39,7 @@ class Planner:
 
     def __init__(self, config: RunConfig, model: ModelConfig, tpu: Slice) -> None:
         self._config, self._model, self._tpu = config, model, tpu
-        self._sizes = model_sizes(model, config.train.lora, config.precision)
+        self._sizes = run_sizes(model, config.train, config.precision)
         pass_libtpu_flags(config)
         self._placement = stand_in_placement(config, model, tpu)
         self._programs = TrainPrograms(config, model, self._placement)

@@ -1,9 +1,10 @@
 """How large a model is, from its configuration alone, so that making manifests needs no JAX."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunix_common.config.lora import LoraConfig
+from tunix_common.config.train import TrainConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.parameters import active_weights, adapter_parameters, parameters
 
@@ -22,15 +23,21 @@ class ModelSizes:
     """The keys and values that one token leaves in a sampler's cache."""
     element_bytes: int
     """In the samplers' precision."""
+    critic: int = 0
+    """The critic's trained weights."""
+    old_critic: int = 0
+    """Those of its earlier copy, which `train.value_clip` keeps in float32."""
+    critic_flops: int = 0
+    """What the two add to the training of one token."""
 
     @property
     def trained(self) -> int:
-        return self.adapter or self.weights
+        return (self.adapter or self.weights) + self.critic
 
     @property
     def published_bytes(self) -> int:
         """A full copy of one version, as it goes to a sampler."""
-        return self.trained * self.element_bytes
+        return (self.adapter or self.weights) * self.element_bytes
 
     @property
     def cached_token_bytes(self) -> int:
@@ -39,7 +46,21 @@ class ModelSizes:
     @property
     def training_flops(self) -> int:
         """For one token, as MFU counts them. A frozen weight needs no gradient of its own."""
-        return (4 if self.adapter else 6) * self.multiplied
+        return (4 if self.adapter else 6) * self.multiplied + self.critic_flops
+
+
+def run_sizes(model: ModelConfig, train: TrainConfig, precision: str = "bfloat16") -> ModelSizes:
+    """The sizes of all that a run trains: the policy, and the critic if it has one."""
+    sizes = model_sizes(model, train.lora, precision)
+    if not train.has_critic:
+        return sizes
+    # The critic is the same decoder without the output head.
+    whole, head = model_sizes(model, train.critic_adapter), model.vocabulary * model.width
+    critic = whole.adapter or whole.weights - (0 if model.tied_head else head)
+    flops = 4 if whole.adapter else 6
+    if train.value_clip is not None:
+        sizes, flops = replace(sizes, old_critic=critic), flops + 2
+    return replace(sizes, critic=critic, critic_flops=flops * (whole.multiplied - head))
 
 
 def model_sizes(
