@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tunix_common.agents.messages import Message, plain_message
 from tunix_common.agents.parsers import DEFAULT_FORMAT, FORMATS, Call, text_before_calls
 from tunix_common.agents.reasoning import END_THINK, THINK, split_thought
-from tunix_common.config.pipeline import RolloutConfig
+from tunix_common.config.pipeline import RolloutConfig, Sampling
 from tunix_common.errors import InputError
 from tunix_common.telemetry.names import Cause
 from tunix_common.telemetry.timeline import Timeline
@@ -68,17 +68,27 @@ def read_completion(answer: Any) -> Completion:
     return Completion(message, reasoning, choice.get("finish_reason") == "length", *counts)
 
 
+def sampling_keys(sampling: Sampling) -> dict[str, Any]:
+    """A request's keys for these settings. Some servers refuse `top_k`, so it is sent only if set."""
+    keys: dict[str, Any] = {"temperature": sampling.temperature}
+    if sampling.top_p < 1:
+        keys["top_p"] = sampling.top_p
+    if sampling.top_k:
+        keys["top_k"] = sampling.top_k
+    return keys
+
+
 class ApiReplies:
     """The `Replies` of one episode. They have the server's counts of tokens, and no tokens."""
 
     segment_count = 1
 
     def __init__(
-        self, model: ApiModel, limits: RolloutConfig, temperature: float, timeline: Timeline
+        self, model: ApiModel, limits: RolloutConfig, sampling: Sampling, timeline: Timeline
     ) -> None:
         self._model = model
         self._limits = limits
-        self._temperature = temperature
+        self._sampling = sampling
         self._timeline = timeline
         self.replies: list[ReplyNode] = []
 
@@ -121,7 +131,7 @@ class ApiReplies:
                 "the prompt ends with the start of a reply, which this API cannot continue"
             )
         functions = [tool.get("function", tool) for tool in tools]
-        keys: dict[str, Any] = {"temperature": self._temperature}
+        keys = sampling_keys(self._sampling)
         keys["messages"] = _for_api(messages, functions, self._model.call_format)
         if functions:
             keys["tools"] = [{"type": "function", "function": function} for function in functions]

@@ -20,6 +20,7 @@ import numpy as np
 from tunix_common.agents import ModelAgent, ToolAgent
 from tunix_common.agents.messages import Message
 from tunix_common.config import EnvironmentConfig, RunConfig
+from tunix_common.config.pipeline import Sampling
 from tunix_common.episodes import GRADED, SUSPECT_LOSSES
 from tunix_common.protos.broker_pb2 import Lease
 from tunix_common.protos.environment_pb2 import Finish, Outcome, Reset
@@ -119,9 +120,7 @@ class _Attempt:
             group=lease.hold.group, index=index, attempts=attempts, messages_json="[]"
         )
         self._environment = EnvironmentClient(setup.hosts, timeline, limits.episode_timeout)
-        self._temperature = (
-            config.eval_temperature if lease.evaluation else config.rollout.temperature
-        )
+        self._sampling = config.eval_sampling if lease.evaluation else Sampling(limits.temperature)
         self._sampler = SamplerStreams(
             functools.partial(
                 SamplerClient,
@@ -129,7 +128,7 @@ class _Attempt:
                 timeline,
                 group=lease.hold.group,
                 min_version=lease.version,
-                temperature=self._temperature,
+                sampling=self._sampling,
                 seeds=np.random.default_rng([config.seed, lease.seed, index, attempts]),
             )
         )
@@ -187,7 +186,7 @@ class _Attempt:
         if first.calls_model:
             chat = setup.chat
             settings = ProgramSettings(
-                limits, self._temperature, chat.takes_tools, chat.call_format
+                limits, self._sampling.temperature, chat.takes_tools, chat.call_format
             )
             loop = ProgramLoop(self._environment, tree, self._new_tree(), settings)
         else:
@@ -207,7 +206,7 @@ class _Attempt:
 
     def _new_tree(self) -> Replies:
         if isinstance(chat := self._setup.chat, ApiModel):
-            return ApiReplies(chat, self._limits, self._temperature, self._timeline)
+            return ApiReplies(chat, self._limits, self._sampling, self._timeline)
         return ReplyTree(
             chat,
             self._generate,

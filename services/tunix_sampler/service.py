@@ -74,7 +74,15 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
         waited = time.monotonic() - start
         stops = frozenset(request.stop_tokens)
         chunks = self._engine.generate(
-            Request(prompt, request.max_tokens, request.temperature, stops, request.seed)
+            Request(
+                prompt,
+                request.max_tokens,
+                request.temperature,
+                stops,
+                request.seed,
+                top_p=request.top_p or 1.0,
+                top_k=request.top_k if request.top_k < self._vocabulary else 0,
+            )
         )
         reply: list[int] = []
         with recorder.shared_span(SpanName.GENERATE):
@@ -108,6 +116,8 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
             return f"A token id is outside the vocabulary of {self._vocabulary}."
         if not 0 <= request.temperature < math.inf:
             return "The temperature must be finite and not negative."
+        if not 0 <= request.top_p <= 1 or request.top_k < 0:
+            return "`top_p` must be from 0 to 1, and `top_k` not negative."
         return None
 
 

@@ -13,7 +13,7 @@ from tests.support.network import free_address
 from tests.support.runs import write_run_file
 from tests.support.scripted import config_for, hosting, reference
 from tunix_common.config import load_run_file
-from tunix_common.config.pipeline import ApiConfig
+from tunix_common.config.pipeline import ApiConfig, EvalConfig, Sampling
 from tunix_common.environments import ProgramEnvironment, TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Lease
@@ -84,8 +84,9 @@ PLAIN = {"cls": TaskEnvironment, "args": {"reward_fn": reference(is_five)}}
 def play(tmp_path):
     """Returns the episode, and the requests that the API got."""
 
-    async def play(keys, *answers, task=None, **rollout):
+    async def play(keys, *answers, task=None, eval=None, **rollout):
         config = config_for(tmp_path, rollout=rollout, **keys)
+        config = config.model_copy(update={"eval": EvalConfig(**eval or {})})
         (environment,) = config.environments
         lease = Lease(task_json=json.dumps(task or {"question": "Q"}), evaluation=True)
         async with (
@@ -183,6 +184,16 @@ async def test_a_call_outlasts_passing_failures(monkeypatch):
     assert 7 in pauses and mock.requests[-1]["max_completion_tokens"] == 9
 
 
+async def test_top_p_and_top_k_are_sent_only_if_set_and_a_refusal_names_the_key(play):
+    _, (plain,) = await play(PLAIN, saying("5"))
+    _, (narrow,) = await play(PLAIN, saying("5"), eval={"top_p": 0.9, "top_k": 20})
+    assert not plain.keys() & {"top_p", "top_k"} and (narrow["top_p"], narrow["top_k"]) == (0.9, 20)
+    unknown = refusing(400, "Unrecognized request argument supplied: top_k")
+    async with mock_api(unknown) as mock, client_of(mock.url) as client:
+        with pytest.raises(InputError, match=r"Leave out eval\.top_k"):
+            await client.check(Sampling(1, top_k=20))
+
+
 async def test_open_calls_are_limited():
     async def once_three_are_open():
         while mock.most_open < 3:
@@ -199,7 +210,7 @@ async def test_a_wrong_url_key_or_name_is_refused_with_its_cause(tmp_path, monke
     async def refusal(url, **keys):
         async with client_of(url, **keys) as client:
             with pytest.raises(InputError) as refused:
-                await client.check(1)
+                await client.check(Sampling(1))
         return str(refused.value)
 
     (wrong := tmp_path / "key").write_text("sk-wrong\n")

@@ -138,7 +138,7 @@ class Rig:
             Offer(self.version, jax.device_put(snapshot), logits, self._precision)
         )
 
-    async def ask(self, prompt, max_tokens, *, stops=(), temperature=TEMPERATURE, seed=0):
+    async def ask(self, prompt, max_tokens, *, stops=(), temperature=TEMPERATURE, seed=0, **top):
         stream = Stream(SamplerServiceStub(self._channel).Generate())
         request = GenerateRequest(
             tokens=pack_ints(prompt),
@@ -147,6 +147,7 @@ class Rig:
             stop_tokens=stops,
             min_version=self.version,
             seed=seed,
+            **top,
         )
         await stream.send(request)
         return Reply(list(prompt), temperature, stream)
@@ -252,6 +253,18 @@ async def test_logprobs_are_the_trainers_at_each_temperature(rig):
     for reply in replies:
         assert (len(reply.tokens), reply.finish) == (12, GenerateResponse.FINISH_LENGTH)
         rig.check(reply)
+
+
+async def test_top_k_and_top_p_keep_only_the_likeliest_tokens(rig):
+    async def ranks(**top):
+        reply = await rig.generate(prompt(9), 40, temperature=2, **top)
+        logits = rig.logits(rig.version, reply.prompt + reply.tokens)[8:48]
+        return (logits > logits[np.arange(40), reply.tokens, None]).sum(-1)
+
+    free, few, one = await asyncio.gather(ranks(), ranks(top_k=3), ranks(top_p=1e-3))
+    # In bfloat16 the engine may rank close tokens otherwise.
+    assert free.max() > 10 and few.max() <= 6 and one.max() <= 3
+    assert 0.3 < few.mean() < 1.5 and one.mean() < 0.3
 
 
 async def test_equal_prompts_get_different_replies(rig):

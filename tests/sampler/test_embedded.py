@@ -25,8 +25,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 TEMPERATURE = 0.6
 
 
-def request(prompt, max_tokens=8, seed=0, temperature=TEMPERATURE):
-    return Request(np.array(prompt, np.int32), max_tokens, temperature, frozenset(), seed)
+def request(prompt, max_tokens=8, seed=0, temperature=TEMPERATURE, **top):
+    return Request(np.array(prompt, np.int32), max_tokens, temperature, frozenset(), seed, **top)
 
 
 class Rig:
@@ -154,6 +154,24 @@ async def test_tokens_are_drawn_from_the_models_distribution(rig):
     found = np.array([counts[token] for token in range(300)])
     assert np.all(np.abs(found - expected) < 4 * np.sqrt(expected) + 2)
     assert (await rig.generate(request([7], 1, temperature=0)))[0] == [expected.argmax()]
+
+
+async def test_top_k_and_then_top_p_narrow_each_request_of_a_batch_by_itself(rig):
+    settings = [{"top_k": 5}, {"top_p": 0.3}, {"top_k": 8, "top_p": 0.6}, {"top_p": 1e-60}]
+    draws, compiles = 300, compile_count()
+    asked = [request([7], 1, seed, **top) for seed in range(draws) for top in settings]
+    replies = await asyncio.gather(*map(rig.generate, asked))
+    assert compile_count() == compiles
+    chances = np.exp(rig.naive.table(rig.tensors[rig.version % 2], [7], TEMPERATURE)[0])
+    for place, top in enumerate(settings):
+        kept = list(np.argsort(-chances)[: top.get("top_k")])
+        wanted = top.get("top_p", 1) * chances[kept].sum()
+        while chances[kept[:-1]].sum() >= wanted and len(kept) > 1:
+            kept.pop()
+        counts = Counter(reply[0][0] for reply in replies[place :: len(settings)])
+        assert set(counts) == set(kept)
+        expected = draws * chances[kept] / chances[kept].sum()
+        assert np.all(np.abs([counts[token] for token in kept] - expected) < 4 * np.sqrt(expected))
 
 
 async def test_the_trainer_agrees_on_tokens_sampled_right_after_a_swap(rig):

@@ -1,6 +1,7 @@
 """The sections that say how episodes are collected: `rollout`, `pipeline` and `eval`."""
 
 import urllib.parse
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +15,16 @@ from pydantic import (
 )
 
 from tunix_common.config.base import LocalPath, Section
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How an episode's tokens are drawn. Only an evaluation's has a `top_p` or a `top_k`."""
+
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
 
 
 class RolloutConfig(Section):
@@ -53,7 +64,8 @@ class RolloutConfig(Section):
             if isinstance(keys, dict) and key in keys:
                 raise ValueError(
                     f"`{key}` is not supported: it samples from another distribution than the one "
-                    "that is trained, which biases the gradient. Lower `temperature` instead"
+                    "that is trained, which biases the gradient. Lower `temperature` instead, "
+                    f"or for evaluations set `eval.{key}`"
                 )
         return keys
 
@@ -119,6 +131,10 @@ class EvalConfig(Section):
     """The lowest reward with which an episode passes, for pass@k."""
     temperature: NonNegativeFloat | None = None
     """0 takes the likeliest token. By default, `rollout.temperature`."""
+    top_k: int | None = Field(default=None, gt=0, lt=2**31)
+    """Samples from only so many of the likeliest tokens."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Samples from the likeliest tokens that hold this share of the probability, after `top_k`."""
     max_episodes: PositiveInt = 128
     """How many evaluation episodes run at once."""
     api: ApiConfig | None = None

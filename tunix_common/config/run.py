@@ -15,7 +15,7 @@ from tunix_common.config.environments import EnvironmentConfig
 from tunix_common.config.episodes import EpisodesConfig
 from tunix_common.config.faults import FaultsConfig
 from tunix_common.config.network import NetworkConfig
-from tunix_common.config.pipeline import EvalConfig, PipelineConfig, RolloutConfig
+from tunix_common.config.pipeline import EvalConfig, PipelineConfig, RolloutConfig, Sampling
 from tunix_common.config.sampler import SamplerConfig
 from tunix_common.config.telemetry import TelemetryConfig
 from tunix_common.config.train import TrainConfig
@@ -106,8 +106,10 @@ class RunConfig(Section):
         return self.train.checkpoint_dir or str(Path(self.run_dir, "checkpoints"))
 
     @property
-    def eval_temperature(self) -> float:
-        return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
+    def eval_sampling(self) -> Sampling:
+        own = self.eval
+        temperature = self.rollout.temperature if own.temperature is None else own.temperature
+        return Sampling(temperature, own.top_p, own.top_k or 0)
 
     @property
     def credentials(self) -> Credentials:
@@ -147,6 +149,8 @@ class RunConfig(Section):
         return {
             "rollout.temperature": json.dumps(float(self.rollout.temperature)),
             "eval.temperature": json.dumps(self.eval.temperature),
+            "eval.top_p": json.dumps(self.eval.top_p),
+            "eval.top_k": json.dumps(self.eval.top_k),
         }
 
     def addresses_of(self, environment: EnvironmentConfig) -> list[str]:

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("keep", "tokens", "max_tokens", "temperature", "stop_tokens", "min_version", "seed")
+    __slots__ = ("keep", "tokens", "max_tokens", "temperature", "stop_tokens", "min_version", "seed", "top_p", "top_k")
     KEEP_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,8 @@ class GenerateRequest(_message.Message):
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
     keep: int
     tokens: bytes
     max_tokens: int
@@ -23,7 +25,9 @@ class GenerateRequest(_message.Message):
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
     min_version: int
     seed: int
-    def __init__(self, keep: _Optional[int] = ..., tokens: _Optional[bytes] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., min_version: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    top_p: float
+    top_k: int
+    def __init__(self, keep: _Optional[int] = ..., tokens: _Optional[bytes] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., min_version: _Optional[int] = ..., seed: _Optional[int] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("tokens", "logprobs", "versions", "finish", "weights_seconds", "queue_seconds")

@@ -37,7 +37,7 @@ class LocalModel:
         self._engine = make_engine(config)
         check_weights(model_folder(config.model, weights=True))
         self._seeds = np.random.default_rng()
-        self.temperature = config.eval_temperature
+        self.temperature = config.eval_sampling.temperature
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -91,7 +91,8 @@ class LocalModel:
         self, temperature: float, segment: GrowingSegment, max_tokens: int, is_over: IsOver | None
     ) -> None:
         stops, seed = frozenset(self.chat.stop_tokens), int(self._seeds.integers(2**63))
-        request = Request(unpack_ints(segment.tokens()), max_tokens, temperature, stops, seed)
+        prompt, usual = unpack_ints(segment.tokens()), self._config.eval_sampling
+        request = Request(prompt, max_tokens, temperature, stops, seed, usual.top_p, usual.top_k)
         async with contextlib.aclosing(self._engine.generate(request)) as chunks:
             async for chunk in chunks:
                 segment.add_sampled(

@@ -19,7 +19,7 @@ from tunix_common.algorithms.configured import ConfiguredFunction
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.config.environments import RubricConfig
-from tunix_common.config.pipeline import ApiConfig
+from tunix_common.config.pipeline import ApiConfig, Sampling
 from tunix_common.environments import TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
@@ -52,7 +52,7 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
     _check_scorers(config, say)
     if api := config.eval.api:
         say(f"Model: {api.model} at {api.url}")
-        asyncio.run(_check_api(api, config.eval_temperature))
+        asyncio.run(_check_api(api, config.eval_sampling))
         return digests
     folder = model_folder(config.model)
     read_model_config(folder)
@@ -68,8 +68,8 @@ def _check_scorers(config: RunConfig, say: Callable[[str], None]) -> None:
         check_judge(config, environment)
         if isinstance(rubric := environment.judge, RubricConfig):
             say(f"{environment.name}: judged by {rubric.model} at {rubric.url}")
-            temperature = 1.0 if rubric.temperature is None else rubric.temperature
-            asyncio.run(_check_api(rubric, temperature, f"environments.{environment.name}.judge"))
+            sampling = Sampling(1.0 if rubric.temperature is None else rubric.temperature)
+            asyncio.run(_check_api(rubric, sampling, f"environments.{environment.name}.judge"))
     if config.teacher:
         check_teacher(config)
         say(f"Teacher: {config.teacher}")
@@ -83,11 +83,11 @@ def check_judge(config: RunConfig, environment: EnvironmentConfig) -> None:
         FunctionJudge(config, environment)
 
 
-async def _check_api(api: ApiConfig, temperature: float, section: str = "eval.api") -> None:
+async def _check_api(api: ApiConfig, sampling: Sampling, section: str = "eval.api") -> None:
     from tunix_rollout.clients.api import ApiClient
 
     async with ApiClient(api, section=section) as client:
-        await client.check(temperature)
+        await client.check(sampling)
 
 
 def check_algorithm(config: RunConfig) -> None:

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import aiohttp
 
-from tunix_common.config.pipeline import ApiConfig
+from tunix_common.config.pipeline import ApiConfig, Sampling
 from tunix_common.errors import InputError
 from tunix_common.outages import first_line, may_pass
 from tunix_common.rpc.auth.secrets import TokenFile
 from tunix_common.rpc.limits import MAX_HTTP_REQUEST_BYTES, parse_json
-from tunix_rollout.api_replies import ApiError, Completion, read_completion
+from tunix_rollout.api_replies import ApiError, Completion, read_completion, sampling_keys
 from tunix_rollout.tokens.reply_tree import NoRoom
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
@@ -81,9 +81,9 @@ class ApiClient:
                 raise NoRoom("more tokens than the server takes") from None
             raise ApiError(f"the API {failure}") from None
 
-    async def check(self, temperature: float) -> None:
+    async def check(self, sampling: Sampling) -> None:
         """Makes one short call. Raises InputError, with the cure, if no episode could be played."""
-        keys = {"messages": [{"role": "user", "content": "Hi"}], "temperature": temperature}
+        keys = {"messages": [{"role": "user", "content": "Hi"}], **sampling_keys(sampling)}
         try:
             await self._persist(keys, max_tokens=16, if_silent=False)
         except _Failed as failure:
@@ -108,6 +108,8 @@ class ApiClient:
             return (
                 f"Check {self._section}.model. It lists {', '.join(served[:_LISTED_MODELS])}{more}"
             )
+        if failure.status in (400, 422) and (named := re.search(r"top_[pk]", str(failure))):
+            return f"Leave out eval.{named[0]}."
         if failure.status in (400, 422) or served:
             return ""
         return f"Check {self._section}.url, which usually ends in /v1, and {self._section}.model."

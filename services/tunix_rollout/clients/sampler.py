@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import grpc
 import numpy as np
 
+from tunix_common.config.pipeline import Sampling
 from tunix_common.protos import sampler_pb2_grpc
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.rpc.arrays import unpack_ints
@@ -48,14 +49,14 @@ class SamplerClient:
         *,
         group: int,
         min_version: int,
-        temperature: float,
+        sampling: Sampling,
         seeds: np.random.Generator,
     ) -> None:
         self._samplers = samplers
         self._timeline = timeline
         self._group = group
         self._min_version = min_version
-        self._temperature = temperature
+        self._sampling = sampling
         self._seeds = seeds
         self._held = contextlib.AsyncExitStack()
         self._link: tuple[Replica, Stream[GenerateRequest, GenerateResponse]] | None = None
@@ -117,7 +118,9 @@ class SamplerClient:
             keep=keep,
             tokens=segment.tokens(keep),
             max_tokens=limit - len(segment),
-            temperature=self._temperature,
+            temperature=self._sampling.temperature,
+            top_p=self._sampling.top_p,
+            top_k=self._sampling.top_k,
             stop_tokens=self._samplers.stop_tokens,
             min_version=self._min_version,
             seed=int(self._seeds.integers(2**63)),

@@ -25,6 +25,10 @@ class Request:
     """0 takes the likeliest token, and reports logprobs at temperature 1."""
     stop_tokens: frozenset[int]
     seed: int
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token. It applies after the temperature, and before `top_p`. With either, the
+    logprobs may be from before or after, so the reply must not be trained."""
 
 
 @dataclass

@@ -25,6 +25,7 @@ UP = SimpleNamespace(ready=True)
     [
         ({"rollout": {"temperature": 0.7}}, "rollout.temperature is 0.7, and the broker's is 1.0"),
         ({"eval": {"temperature": 0}}, "eval.temperature is 0.0, and the broker's is null"),
+        ({"eval": {"top_p": 0.9}}, "eval.top_p is 0.9, and the broker's is 1.0"),
         ({"environment": {"name": "other"}}, "has no environment `echo`"),
     ],
 )

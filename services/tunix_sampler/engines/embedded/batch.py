@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.attention.base import PagedAttention, padded
 from tunix_sampler.engines.embedded.cache_shape import power_of_two
 from tunix_sampler.engines.embedded.scheduler import COPIES_PER_STEP, Rows, StepPlan
@@ -23,10 +24,12 @@ class LayerInputs(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """What sampling needs. Equal sequences at the same temperature share their logits."""
+    """What sampling needs. Equal sequences with the same settings share their logits."""
 
     picks: Any  # [sequences], the tokens whose logits are needed
     temperatures: Any  # [logit rows], for the first of those
+    top_ps: Any  # [logit rows]
+    top_ks: Any  # [logit rows]
     logit_rows: Any  # [sequences], the one that each sequence draws from
     uniforms: Any  # [sequences, 2]
 
@@ -63,9 +66,9 @@ class Batcher:
 
     def batch(self, plan: StepPlan) -> DecodeBatch:
         """Uses up the next random numbers of each sequence that samples."""
-        temperatures = [sequence.request.temperature for sequence in plan.sampling]
+        requests = [sequence.request for sequence in plan.sampling]
         uniforms = [next(s.uniforms) for s in plan.sampling for _ in (0, 1)]
-        return self._padded(plan, temperatures, uniforms, self.sizes[0])
+        return self._padded(plan, requests, uniforms, self.sizes[0])
 
     def blank(self, size: int) -> DecodeBatch:
         """A step of that size that touches only the spare page."""
@@ -74,13 +77,13 @@ class Batcher:
         return self._padded(StepPlan([], rows, [], []), [], [], size)
 
     def _padded(
-        self, plan: StepPlan, temperatures: list[float], uniforms: list[float], least: int
+        self, plan: StepPlan, requests: list[Request], uniforms: list[float], least: int
     ) -> DecodeBatch:
         rows, spare = plan.rows, self._size.pages
-        distinct: dict[tuple[int, float], int] = {}
+        distinct: dict[tuple[int, float, float, int], int] = {}
         logit_rows = [
-            distinct.setdefault(key, len(distinct))
-            for key in zip(plan.sampled_rows, temperatures, strict=True)
+            distinct.setdefault((row, asked.temperature, asked.top_p, asked.top_k), len(distinct))
+            for row, asked in zip(plan.sampled_rows, requests, strict=True)
         ]
         size = power_of_two(max(len(rows.tokens), least))
         logits = power_of_two(max(len(distinct), least))
@@ -92,9 +95,14 @@ class Batcher:
             padded(rows.slots(self._size.page_size), size, spare * self._size.page_size),
             {key: self._attention.view(rows, size, w) for key, w in self._windows.items()},
         )
+        picked = [row for row, *_ in distinct]
+        temperatures, top_ps, top_ks = ([key[n] for key in distinct] for n in (1, 2, 3))
+        logits = min(logits, self._draws)
         draws = Draws(
-            padded(rows.offsets[1:][[row for row, _ in distinct]] - 1, self._draws),
-            padded([t for _, t in distinct], min(logits, self._draws), 1, np.float32),
+            padded(rows.offsets[1:][picked] - 1, self._draws),
+            padded(temperatures, logits, 1, np.float32),
+            padded(top_ps, logits, 1, np.float32),
+            padded(top_ks, logits),
             padded(logit_rows, self._draws),
             padded(uniforms, 2 * self._draws, 1, np.float32).reshape(-1, 2),
         )

@@ -181,7 +181,7 @@ class DecodePrograms:
         # Told only that the logits end up whole, XLA gathers the head instead, at every step.
         is_split = self._config.vocabulary % self._placement.mesh.shape[TENSOR] == 0
         logits = self._placement.gather(logits, [None, TENSOR if is_split else None], [])
-        return sample(logits, draws.temperatures, draws.logit_rows, draws.uniforms)
+        return sample(logits, draws)
 
 
 def _copy_pages(cache: Array, copies: Array) -> Array:

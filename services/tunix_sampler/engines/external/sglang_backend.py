@@ -167,6 +167,8 @@ class SglangBackend:
             input_ids=request.prompt.tolist(),
             sampling_params={
                 "temperature": request.temperature,
+                "top_p": request.top_p,
+                "top_k": request.top_k or -1,
                 "max_new_tokens": request.max_tokens,
                 "stop_token_ids": sorted(request.stop_tokens),
             },

@@ -99,6 +99,8 @@ class VllmBackend:
         # The TPU backend refuses a seed for one request, and with logprobs=0 it returns none.
         parameters = SamplingParams(
             temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
             max_tokens=request.max_tokens,
             stop_token_ids=sorted(request.stop_tokens),
             ignore_eos=True,
