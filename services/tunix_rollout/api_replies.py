@@ -17,7 +17,7 @@ from tunix_common.errors import InputError
 from tunix_common.telemetry.names import Cause
 from tunix_common.telemetry.timeline import Timeline
 from tunix_common.user_code.conversion import to_text
-from tunix_rollout.tokens.reply_tree import GrowingSegment, NoRoom, ReplyNode, before_stop
+from tunix_rollout.tokens.reply_tree import GrowingSegment, NoRoom, ReplyNode, cut_at_stop
 
 if TYPE_CHECKING:  # Only an evaluation through an API needs the HTTP library.
     from tunix_rollout.clients.api import ApiClient
@@ -107,7 +107,8 @@ class ApiReplies:
         if (start := completion.prompt_tokens) >= limits.max_episode_tokens:
             raise NoRoom(f"{start} tokens")
         # Stops are looked for here, since the API takes few, and does not say which it has met.
-        text, stop = before_stop(_spelt_out(completion.message, self._model.call_format), stops)
+        text = _spelt_out(completion.message, self._model.call_format)
+        text, stop = cut_at_stop(text, stops, limits.stop)
         if completion.reasoning:
             text = f"{THINK}\n{completion.reasoning}\n{END_THINK}\n\n{text}"
         segment = GrowingSegment(tools)

@@ -213,6 +213,7 @@ class _Attempt:
             max_tokens=self._limits.max_episode_tokens,
             max_reply_tokens=self._limits.max_turn_tokens,
             rerender=self._limits.rerender,
+            stops=self._limits.stop,
         )
 
     def _new_agent(self, first: Outcome) -> AgentAdapter:

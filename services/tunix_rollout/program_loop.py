@@ -180,12 +180,12 @@ class ProgramLoop(EpisodeLoop):
             text=to_text(said.removeprefix(call.prefill)),
             reasoning=to_text(thought),
             finish=ModelReply.FINISH_LENGTH if reply.cut_off else ModelReply.FINISH_END,
-            stop=reply.stop,
             prompt_tokens=reply.start,
             reply_tokens=reply.end - reply.start,
         )
-        if reply.stop:
-            answer.finish = ModelReply.FINISH_STOP_TEXT
+        # To the program, a reply that holds one of the run's stop texts has ended by itself.
+        if reply.stop and reply.stop in call.stop:
+            answer.finish, answer.stop = ModelReply.FINISH_STOP_TEXT, reply.stop
         for place, one in enumerate(calls):
             name = f"call_{self._replied}_{place}"
             answer.tool_calls.add(id=name, name=to_text(one.name), arguments_json=one.arguments)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.broker import HandBroker
+from tests.support.episodes import make_episode
 from tests.support.runs import make_config
 from tunix_broker.metrics.evaluations import pass_at
 
@@ -59,3 +60,17 @@ def test_training_goes_on_while_an_evaluation_runs(tiny_model, tmp_path):
         assert len(running(broker, True)) == (step >= 2)
     broker.finish(*running(broker, True), [1])
     assert [(score["step"], score["reward"]) for score in scores(broker)] == [(0, 0), (2, 1)]
+
+
+@pytest.mark.parametrize(("part", "passing"), [("correct", 1 / 4), ("corect", None)])
+def test_a_named_part_decides_what_passes(tiny_model, tmp_path, part, passing):
+    keys = {"samples": 4, "pass_part": part}
+    broker = HandBroker(make_config(tmp_path, tiny_model, eval_tasks=1, eval=keys))
+    (group,) = running(broker, True)
+    earned = [{"correct": 1, "length": -0.3}, {"correct": 0, "style": 1}, {"style": 2}, {"style": 1}]
+    for index, parts in enumerate(earned):
+        episode = make_episode(group, index, sum(parts.values()))
+        episode.reward_parts.update(parts)
+        broker.submit(episode)
+    (score,) = scores(broker)
+    assert score["pass@1"] == passing and score["reward"] == pytest.approx(4.7 / 4)

@@ -194,6 +194,14 @@ async def test_top_p_and_top_k_are_sent_only_if_set_and_a_refusal_names_the_key(
             await client.check(Sampling(1, top_k=20))
 
 
+@pytest.mark.parametrize("keys", [PLAIN, program(reference(swallowing))])
+async def test_the_runs_stop_text_stays_in_what_an_agent_or_a_program_gets(play, keys):
+    if keys is not PLAIN:
+        pytest.importorskip("openai")
+    episode, _ = await play(keys, saying("It is 5, or 6"), stop=["5"])
+    assert episode.reward == 1 and json.loads(episode.messages_json)[-1]["content"] == "It is 5"
+
+
 async def test_open_calls_are_limited():
     async def once_three_are_open():
         while mock.most_open < 3:

@@ -89,3 +89,12 @@ async def test_a_retry_begins_with_no_reply(tmp_path, tiny_model):
     config = config_for(tmp_path, FailingOnce, LIMITS | {"retries": 1}, agent=agent)
     episode = (await play_episode(config, tiny_model, ["a"] * 3)).episode
     assert (episode.attempts, episode.reward, len(episode.replies)) == (2, 7, 3)
+
+
+async def test_a_reply_ends_with_the_runs_stop_text_and_its_turn_is_closed(tmp_path, tiny_model):
+    config = config_for(tmp_path, Paying, {"stop": "bc", "max_turns": 2})
+    played = await play_episode(config, tiny_model, lambda text: "cc" if "b" in text else "cbcaaa")
+    assert played.said("assistant") == ["cbc", "cc"] and played.sampled == ["cbccc<|end|>"]
+    turn = "<|user|>c<|end|><|assistant|>"
+    assert played.texts == [f"<s>{turn}cbc<|end|>{turn}cc<|end|>"]
+    assert [reply.finish for reply in played.episode.replies] == [Reply.FINISH_STOP] * 2

@@ -17,7 +17,7 @@ from pydantic import (
 
 from tunix_common.config.base import Addresses, Reference, Section, absolute_reference, resolve
 from tunix_common.config.credentials import Credentials
-from tunix_common.config.pipeline import ApiConfig
+from tunix_common.config.pipeline import ApiConfig, StopTexts
 from tunix_common.config.tasks import TaskSource
 from tunix_common.user_code.loading import map_references
 
@@ -51,6 +51,8 @@ class EnvironmentLimits(Section):
     """For this environment, in place of the run's `rollout.max_turn_tokens`."""
     episode_timeout: PositiveFloat | None = None
     """For this environment, in place of the run's `rollout.episode_timeout`."""
+    stop: StopTexts | None = None
+    """For this environment, in place of the run's `rollout.stop`."""
 
 
 class RubricConfig(ApiConfig):

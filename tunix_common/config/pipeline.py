@@ -2,9 +2,10 @@
 
 import urllib.parse
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,6 +16,11 @@ from pydantic import (
 )
 
 from tunix_common.config.base import LocalPath, Section
+
+StopTexts = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts),
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class RolloutConfig(Section):
     """The most tokens in a segment, prompts included. An episode that reaches it is `truncated`."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature in training. The trainer applies it too."""
+    stop: StopTexts = Field(default_factory=list)
+    """Texts at which a reply ends, such as `</answer>`. The text stays in the reply, and is trained."""
     episode_timeout: PositiveFloat = 600
     """Seconds that an attempt may take. Waiting for a replica does not count."""
     retries: NonNegativeInt = 2
@@ -129,6 +137,8 @@ class EvalConfig(Section):
     """Episodes played on each task: the k of pass@k."""
     pass_reward: float = 1.0
     """The lowest reward with which an episode passes, for pass@k."""
+    pass_part: str | None = Field(default=None, min_length=1)
+    """The name of the reward part that must reach `pass_reward`, in place of the whole reward."""
     temperature: NonNegativeFloat | None = None
     """0 takes the likeliest token. By default, `rollout.temperature`."""
     top_k: int | None = Field(default=None, gt=0, lt=2**31)

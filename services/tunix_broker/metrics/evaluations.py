@@ -50,19 +50,35 @@ def pass_at(k: int, tasks: Sequence[Sequence[bool]]) -> float | None:
 
 def _score(episodes: Sequence[Row], config: EvalConfig) -> dict[str, Any]:
     graded = [episode for episode in episodes if episode["reward"] is not None]
-    passed = defaultdict(list)
     parts: dict[str, float] = defaultdict(float)
     for episode in graded:
-        # Parts such as 0.7 + 0.2 + 0.1 add up to a hair less than 1.
-        passed[episode["group_id"]].append(episode["reward"] >= config.pass_reward - 1e-6)
         for name, part in json.loads(episode["reward_parts"]).items():
             parts[name] += part
+    passed = _passed(graded, config)
     sizes = sorted({config.samples, *(2**n for n in range(config.samples.bit_length()))})
     return {
         "episodes": len(graded),
         "reward": fmean(episode["reward"] for episode in graded) if graded else None,
-        **{f"pass@{k}": pass_at(k, list(passed.values())) for k in sizes},
+        **{f"pass@{k}": pass_at(k, passed) for k in sizes},
         "reward_parts": {name: total / len(graded) for name, total in sorted(parts.items())},
         "statuses": dict(Counter(episode["status"] for episode in episodes)),
         "troubles": count_troubles(episodes),
     }
+
+
+def _passed(graded: Sequence[Row], config: EvalConfig) -> list[list[bool]]:
+    """For each task, whether each of its episodes has passed.
+
+    An episode that lacks `pass_part` has 0 of it. But an environment in which none has it is left
+    out, since a misspelt name must not look like a model that always fails.
+    """
+    key = config.pass_part
+    scores = [json.loads(e["reward_parts"]).get(key) if key else e["reward"] for e in graded]
+    pairs = list(zip(graded, scores, strict=True))
+    scored = {episode["environment"] for episode, score in pairs if score is not None}
+    passed = defaultdict(list)
+    for episode, score in pairs:
+        if episode["environment"] in scored:
+            # Parts such as 0.7 + 0.2 + 0.1 add up to a hair less than 1.
+            passed[episode["group_id"]].append((score or 0) >= config.pass_reward - 1e-6)
+    return list(passed.values())

@@ -75,6 +75,7 @@ class LocalModel:
             max_tokens=limits.max_episode_tokens,
             max_reply_tokens=limits.max_turn_tokens,
             rerender=limits.rerender,
+            stops=limits.stop,
         )
 
     def new_loop(

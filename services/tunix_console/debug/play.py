@@ -49,7 +49,7 @@ def play_episode(
     console.print(printable(f"Task: {reset.task_json}"), style="bold")
     console.print("Type each reply. End a line with \\ to go on, or press Ctrl-D to stop.\n")
     screen, model, limits = _Screen(console), _TypedModel(), config.rollout_of(environment)
-    tree, call_format = model.new_tree(), _call_format(config)
+    tree, call_format = model.new_tree(limits.stop), _call_format(config)
     instance = (
         RemoteEnvironment(environment) if environment.address else HostedEnvironment(environment)
     )
@@ -60,7 +60,7 @@ def play_episode(
             first = runner.run(instance.reset(reset))
             if first.calls_model:
                 settings = ProgramSettings(limits, limits.temperature, False, call_format)
-                loop = ProgramLoop(instance, tree, model.new_tree(), settings)
+                loop = ProgramLoop(instance, tree, model.new_tree(limits.stop), settings)
                 screen.at_a_fork = "Another conversation or branch, from its start:"
                 with _showing_errors(console):
                     _play_program(loop, runner, screen, model)
@@ -157,8 +157,9 @@ class _TypedModel:
         self.longest_token = 1
         self.next_reply = ""
 
-    def new_tree(self) -> ReplyTree:
-        return ReplyTree(self, self.generate, max_tokens=sys.maxsize, max_reply_tokens=sys.maxsize)
+    def new_tree(self, stops: Sequence[str]) -> ReplyTree:
+        most = sys.maxsize
+        return ReplyTree(self, self.generate, max_tokens=most, max_reply_tokens=most, stops=stops)
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Message], prefill: str

@@ -100,6 +100,13 @@ class Progress:
     def _show_score(self, line: dict[str, Any]) -> None:
         self._say(f"evaluation after step {line['step']}: {describe_score(line)}")
         self._name_new_causes(line.get("troubles", {}))
+        part = self._config.eval.pass_part
+        for name, score in line["environments"].items():
+            if part and score["episodes"] and part not in score["reward_parts"]:
+                self.warn(
+                    f"eval.pass_part: no episode of `{name}` has the reward part `{part}`, so it has "
+                    f"no pass@k. Its parts are: {', '.join(score['reward_parts']) or 'none'}."
+                )
 
     def _show_step(self, line: dict[str, Any]) -> None:
         of = f"/{self._config.train.steps}" if self._config.train.steps else ""

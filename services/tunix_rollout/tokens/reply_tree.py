@@ -112,7 +112,7 @@ class ReplyNode:
     cut_off: bool
     """Whether it reached a token limit before the model had ended it."""
     stop: str = ""
-    """The stop text at which it ended. Its tokens spell that, and `text` ends before it."""
+    """The stop text at which it ended. Its tokens spell that, but `text` holds only one of the run's."""
     given: Message | None = None
     """The message that a program was given for it, with its reasoning and tool calls set apart."""
     reward: float = 0.0
@@ -178,8 +178,13 @@ class ReplyTree:
         max_tokens: int,
         max_reply_tokens: int,
         rerender: bool = False,
+        stops: Sequence[str] = (),
     ) -> None:
-        """`max_tokens` limits each segment. With `rerender`, every prompt starts a new one."""
+        """`max_tokens` limits each segment. With `rerender`, every prompt starts a new one.
+
+        `stops` are the run's. They end any reply, and unlike a call's own they stay in its text.
+        """
+        self._stops = stops
         self._rerender = rerender
         self._template = template
         self._generate = generate
@@ -212,22 +217,23 @@ class ReplyTree:
         segment.add_prompt(pack_ints(new_tokens))
         segment.messages += map(_snapshot, messages[len(segment.messages) :])
         start, position = len(segment), len(segment.messages)
+        all_stops = [*stops, *self._stops]
 
         def has_stopped(end: int | None = None) -> bool:
             text = self._template.decode(unpack_ints(segment.tokens(start, end)).tolist())
-            return any(stop in text for stop in stops)
+            return any(stop in text for stop in all_stops)
 
         room = min(max_tokens or self._max_tokens, self._max_reply_tokens, self._max_tokens - start)
         try:
-            await self._generate(segment, room, has_stopped if stops else None)
+            await self._generate(segment, room, has_stopped if all_stops else None)
         except asyncio.CancelledError:
             self._take_back(segment, parent)
             raise
-        if stops:
+        if all_stops:
             segment.cut(bisect.bisect_left(range(len(segment)), True, start, key=has_stopped))
 
         sampled = unpack_ints(segment.tokens(start)).tolist()
-        text, stop = before_stop(self._template.decode(sampled), stops)
+        text, stop = cut_at_stop(self._template.decode(sampled), stops, self._stops)
         text = prefill + text
         # Without the prompt's tag, unfinished reasoning would pass for an answer.
         if not prefill and self._template.opens_thought(new_tokens) and not ends_open_thought(text):
@@ -322,10 +328,14 @@ class ReplyTree:
                 stored.messages_json = to_json(reply.prompt)
 
 
-def before_stop(text: str, stops: Sequence[str]) -> tuple[str, str]:
-    """The text up to the first of the stops, and that stop. Without one, all of it and nothing."""
-    place, stop = min(((text.index(s), s) for s in stops if s in text), default=(len(text), ""))
-    return text[:place], stop
+def cut_at_stop(text: str, dropped: Sequence[str], kept: Sequence[str]) -> tuple[str, str]:
+    """The text up to its first stop, and that stop. Without one, all of it and nothing.
+
+    A stop that is only among the `kept` stays at the end of the text.
+    """
+    found = ((text.index(stop), stop) for stop in (*dropped, *kept) if stop in text)
+    place, stop = min(found, default=(len(text), ""))
+    return text[:place] + ("" if stop in dropped else stop), stop
 
 
 def _snapshot(message: Message) -> Message:
