@@ -16,11 +16,13 @@ def conversation_of(episode: Episode) -> Json:
     """The episode's `messages`, `replies` and `segments`, without the segments' tokens."""
     return {
         **({"answer": episode.answer} if episode.answer else {}),
+        **_tools(episode),
         "messages": (messages := _messages(episode.messages_json or "[]")),
         "replies": [_reply(reply) for reply in episode.replies]
         or _inferred_replies(episode, messages),
         "segments": [
             {"messages": _messages(segment.messages_json) if segment.messages_json else None}
+            | _tools(segment)
             for segment in episode.segments
         ],
     }
@@ -31,6 +33,10 @@ def conversation_with_tokens(episode: Episode) -> Json:
     for described, segment in zip(conversation["segments"], episode.segments, strict=True):
         described |= _arrays(segment)
     return conversation
+
+
+def _tools(part: Episode | Segment) -> Json:
+    return {"tools": _messages(part.tools_json)} if part.tools_json else {}
 
 
 def _messages(text: str) -> list[Json]:

@@ -35,11 +35,15 @@ class CalculatorEnv(ToolEnvironment):
         )
 
 
-class CalculatorAgent(ToolAgent):
-    """Shows one worked example, without which so small a model would never stumble on a call."""
+class UnaidedAgent(ToolAgent):
+    """Shows no worked example, and does not say how to write a call. The model needs a warm start."""
 
     def describe_tools(self, schemas):
         return "You have a calculator tool."
+
+
+class CalculatorAgent(UnaidedAgent):
+    """Shows one worked example, without which so small a model would never stumble on a call."""
 
     def _init_messages(self, system_prompt):
         super()._init_messages(system_prompt)

@@ -1,4 +1,4 @@
-"""Writes train.jsonl and eval.jsonl, which have no question in common."""
+"""Writes train.jsonl, eval.jsonl and demonstrations.jsonl. The held-out questions are in no other."""
 
 import json
 import random
@@ -14,3 +14,20 @@ lines = [
 ]
 Path(__file__).with_name("eval.jsonl").write_text("".join(lines[:100]))
 Path(__file__).with_name("train.jsonl").write_text("".join(lines[100:]))
+
+
+def demonstration(line):
+    task = json.loads(line)
+    expression = task["question"].removeprefix("What is ").removesuffix("?")
+    call = {"name": "calculator", "arguments": {"expression": expression}}
+    messages = [
+        {"role": "user", "content": task["question"]},
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": str(task["answer"])},
+        {"role": "assistant", "content": str(task["answer"])},
+    ]
+    return json.dumps({"messages": messages, "tools": [{"name": "calculator"}]}) + "\n"
+
+
+shown = map(demonstration, lines[100:112])
+Path(__file__).with_name("demonstrations.jsonl").write_text("".join(shown))

@@ -197,6 +197,9 @@ class Run:
         is_closed = step < self.admission.open_step
         if step != self.admission.published + 1 or not is_closed:
             return
+        if self.config.is_supervised:  # No sampler's logprobs were there to be compared with.
+            for name in [name for name in applied.metrics if name.endswith("logprob_gap")]:
+                del applied.metrics[name]
         reported = {name: value for name, value in applied.metrics.items() if math.isfinite(value)}
         metrics = step_metrics(self.store, step, reported, self.admission.depth)
         self.store.publish(step, {**metrics, **self._more_metrics(applied)})

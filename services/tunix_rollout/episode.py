@@ -6,6 +6,7 @@ episode alone, as an `error` or a `timeout`. A lost environment host is not the 
 uses up none of its retries.
 """
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -36,6 +37,7 @@ from tunix_rollout.agent_thread import AgentHung, AgentThread, CallAgent, call_d
 from tunix_rollout.api_replies import ApiModel, ApiReplies
 from tunix_rollout.clients.environment import EnvironmentClient, HostLost, OutOfTime
 from tunix_rollout.clients.sampler import SamplerClient, Samplers, SamplerStreams
+from tunix_rollout.demonstrations import Demonstrator, Unfit
 from tunix_rollout.program_loop import ProgramLoop, ProgramSettings
 from tunix_rollout.tokens.reply_tree import (
     GrowingSegment,
@@ -44,6 +46,7 @@ from tunix_rollout.tokens.reply_tree import (
     Replies,
     ReplyNode,
     ReplyTree,
+    write_tools,
 )
 
 if TYPE_CHECKING:  # An evaluation through an API loads no tokenizer.
@@ -81,12 +84,19 @@ class EpisodeSetup:
         agent = self.environment.agent
         return load_object(agent.cls) in (ModelAgent, ToolAgent) and not load_arguments(agent.args)
 
+    @functools.cached_property
+    def demonstrator(self) -> Demonstrator:
+        assert not isinstance(self.chat, ApiModel)
+        return Demonstrator(self.config, self.environment, self.chat)
+
 
 async def run_episode(setup: EpisodeSetup, lease: Lease, index: int, timeline: Timeline) -> Episode:
     """Plays the episode, again after a failure while it has retries left that could help.
 
     Raises HostLost once it has lost so many hosts that the broker should look for the cause.
     """
+    if setup.config.is_supervised and not lease.evaluation:
+        return await _demonstrate(setup, lease, index)
     attempts, lost_hosts = 1, 0
     while True:
         attempt = _Attempt(setup, lease, index, attempts, timeline)
@@ -102,6 +112,18 @@ async def run_episode(setup: EpisodeSetup, lease: Lease, index: int, timeline: T
             break
         attempts += 1
     episode.spans.extend(timeline.spans)
+    return _within_limits(episode)
+
+
+async def _demonstrate(setup: EpisodeSetup, lease: Lease, index: int) -> Episode:
+    """The lease's task is a demonstration, which needs no environment and no sampler."""
+    try:
+        episode = await asyncio.to_thread(setup.demonstrator.render, lease.task_json, lease.version)
+    except Exception as error:
+        cause = str(error) if isinstance(error, Unfit) else describe_error(error)
+        said = f"{setup.environment.demonstrations}, {cause}"[:1000]
+        episode = Episode(status=Episode.STATUS_ERROR, error=said, messages_json="[]", attempts=1)
+    episode.group, episode.index = lease.hold.group, index
     return _within_limits(episode)
 
 
@@ -260,6 +282,7 @@ class _Attempt:
                 episode.cut_off_by[self._limit_reached_by(reply)] += 1
         # The messages are the agent's own objects. If it has spoilt them, the episode goes without.
         with contextlib.suppress(Exception):
+            write_tools(episode, tree)
             messages = await loop.messages()
             episode.messages_json = to_json([_shortened(message) for message in messages])
             if isinstance(tree, ReplyTree):

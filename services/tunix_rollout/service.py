@@ -40,7 +40,8 @@ async def serve(config: RunConfig, server: Server, name: str | None) -> None:
     from tunix_rollout.tokens.chat import Chat
 
     chat = Chat(model_folder(config.model), config.rollout.template_args)
-    pool = Pool(config.network.samplers, functools.partial(connect, config), keep_groups=True)
+    addresses = config.network.samplers if config.needs_sampler else []
+    pool = Pool(addresses, functools.partial(connect, config), keep_groups=True)
     samplers = Samplers(pool, config.sampler.max_sequences, chat.stop_tokens)
     await _work(config, server, name, {e.name: chat for e in config.environments}, samplers)
 
@@ -93,4 +94,5 @@ def _hosts(config: RunConfig, environment: EnvironmentConfig) -> Pool:
         remote = functools.partial(connect_remote, credentials=environment.credentials)
         cure = f"Check the `credentials` of the environment `{environment.name}`."
         return Pool(environment.address, remote, cure=cure)
-    return Pool(config.addresses_of(environment), functools.partial(connect, config))
+    addresses = config.addresses_of(environment) if environment.is_played else []
+    return Pool(addresses, functools.partial(connect, config))

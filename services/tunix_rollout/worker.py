@@ -156,8 +156,12 @@ class RolloutWorker:
             worker=self._name,
             capacity=0 if self._draining.is_set() else self._config.rollout.max_episodes,
             sampler_load=self._sampler_load,
-            no_sampler=not (self._samplers.pool.ready or self._config.eval.api),
-            absent_environments=[name for name, s in self._setups.items() if not s.hosts.ready],
+            no_sampler=self._config.needs_sampler and not self._samplers.pool.ready,
+            absent_environments=[
+                name
+                for name, s in self._setups.items()
+                if not s.hosts.ready and s.environment.is_played
+            ],
             no_teacher=self._scorer.lacks_teacher,
             leaving=self._leaving,
         )

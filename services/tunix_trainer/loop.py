@@ -65,6 +65,18 @@ class Publishing(Protocol):
         """Takes what it wants of the learner's version, which stays the same meanwhile."""
 
 
+class NoPublisher:
+    """For a run without a sampler, whose weights need not leave the devices at each step."""
+
+    oldest_served = None
+
+    def wants(self, version: int) -> bool:
+        return False
+
+    async def take(self, learner: Learner, compute: Compute) -> None:
+        pass
+
+
 class TrainingLoop:
     """Has the learner do what the broker sends, and offers each new version to the publisher."""
 

@@ -26,7 +26,7 @@ from tunix_trainer.hosts.follower import FollowerHost
 from tunix_trainer.hosts.joining import join_devices
 from tunix_trainer.hosts.leader import LeaderHost, LeadingCheckpoints, LeadingLearner
 from tunix_trainer.learning.learner import Learner
-from tunix_trainer.loop import Publishing, TrainingLoop
+from tunix_trainer.loop import NoPublisher, Publishing, TrainingLoop
 from tunix_trainer.weights.in_place import InPlacePublisher
 from tunix_trainer.weights.publisher import Publisher
 from tunix_trainer.weights.share import HostShare
@@ -57,6 +57,8 @@ async def _lead(
     background = [leader.watch] if leader else []
     if shared:
         publisher = InPlacePublisher(config, model, shared)
+    elif not config.needs_sampler:
+        publisher = NoPublisher()
     else:
         publisher = Publisher(config, model, leader)
         publisher.add_to(server)

@@ -67,7 +67,12 @@ def test_a_named_part_decides_what_passes(tiny_model, tmp_path, part, passing):
     keys = {"samples": 4, "pass_part": part}
     broker = HandBroker(make_config(tmp_path, tiny_model, eval_tasks=1, eval=keys))
     (group,) = running(broker, True)
-    earned = [{"correct": 1, "length": -0.3}, {"correct": 0, "style": 1}, {"style": 2}, {"style": 1}]
+    earned = [
+        {"correct": 1, "length": -0.3},
+        {"correct": 0, "style": 1},
+        {"style": 2},
+        {"style": 1},
+    ]
     for index, parts in enumerate(earned):
         episode = make_episode(group, index, sum(parts.values()))
         episode.reward_parts.update(parts)

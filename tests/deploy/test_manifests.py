@@ -157,6 +157,16 @@ def test_compilations_outlive_a_trainers_pod_and_vllms_updates_stay_in_memory(re
     assert {"name": "shm", "mountPath": "/dev/shm"} in sampler["volumeMounts"]
 
 
+@pytest.mark.parametrize("doctor", [False, True])
+def test_demonstrations_alone_take_no_samplers_tpu(rendered, doctor):
+    shown = "environments=[{name: shown, demonstrations: shown.jsonl}]"
+    overrides = [shown, "train.algorithm=sft", "deploy.sampler={}"]
+    found = render(*read_run_file(GKE, overrides), doctor=doctor)
+    deployed = {one["metadata"]["name"] for one in found if one["kind"] == "Deployment"}
+    assert deployed == (set() if doctor else {"rollout", "keeper"})
+    assert pod_spec(only(found, "Job"))["containers"][0]["resources"]["limits"]["google.com/tpu"]
+
+
 def test_samplers_can_find_one_another_before_they_are_ready(rendered):
     samplers = workload(rendered(GKE), "sampler")["spec"]["selector"]["matchLabels"]
     services = [one["spec"] for one in rendered(GKE) if one["kind"] == "Service"]

@@ -54,6 +54,8 @@ def broken(released, current):
         elif isinstance(fact, list):
             if lost := [item for item in fact if item not in current[subject]]:
                 problems.append(f"{subject}: has lost {', '.join(lost)}")
+        elif subject.endswith(" requires") and set(current[subject].split()) < set(fact.split()):
+            continue  # Whoever gives what is now optional loses nothing.
         elif current[subject] != fact:
             problems.append(f"{subject}: was {fact}, is {current[subject]}")
     return problems
@@ -131,7 +133,8 @@ def _accepted(field):
 
 def _train(**keys):
     """The `train` section as a run gets it."""
-    environment = {"name": "any", "class": "any:Any", "tasks": "any.jsonl"}
+    source = "demonstrations" if keys.get("algorithm") == "sft" else "tasks"
+    environment = {"name": "any", "class": "any:Any", source: "any.jsonl"}
     rest = {"model": "any/any", "run_dir": "any", "environments": [environment]}
     if keys.get("algorithm") == "distill":
         keys["teacher"] = "any/any"

@@ -6,6 +6,7 @@ from tunix_common.algorithms.base import Algorithm
 from tunix_common.algorithms.distill import Distill
 from tunix_common.algorithms.grpo import Grpo
 from tunix_common.algorithms.ppo import Ppo
+from tunix_common.algorithms.sft import Sft
 
 if TYPE_CHECKING:
     from tunix_common.config.train import TrainConfig
@@ -20,7 +21,7 @@ def _by_name(*classes: type[Algorithm]) -> dict[str, type[Algorithm]]:
     return named
 
 
-ALGORITHMS = _by_name(Grpo, Ppo, Distill)
+ALGORITHMS = _by_name(Grpo, Ppo, Distill, Sft)
 
 
 def algorithm_of(train: "TrainConfig") -> Algorithm:

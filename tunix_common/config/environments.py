@@ -82,6 +82,7 @@ class EnvironmentConfig(Section):
     """One item of `environments`: what is played, by which agent, and on which tasks.
 
     It is either a Python class that the platform hosts (`cls`), or remote servers (`address`).
+    One that only has `demonstrations` needs neither.
     """
 
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
@@ -101,8 +102,10 @@ class EnvironmentConfig(Section):
     isolation: Literal["thread", "process"] = "thread"
     """`process` plays each episode in a new process, which is killed with its children at the end."""
     agent: AgentConfig = AgentConfig.model_validate({})
-    tasks: TaskSource
-    """The training tasks."""
+    tasks: TaskSource | None = None
+    """The training tasks. An environment that only has `eval_tasks` is only scored."""
+    demonstrations: TaskSource | None = None
+    """For `algorithm: sft`: [conversations to learn from](warm-start.md), in any form of `tasks`."""
     eval_tasks: TaskSource | None = None
     """Held-out tasks, scored before and after training."""
     judge: Annotated[str | RubricConfig | None, BeforeValidator(_function_or_rubric)] = None
@@ -135,6 +138,11 @@ class EnvironmentConfig(Section):
         return not (self.judge or self._has_teacher)
 
     @property
+    def is_played(self) -> bool:
+        """False for one that only has demonstrations."""
+        return bool(self.cls or self.address)
+
+    @property
     def capacity(self) -> int:
         """`max_episodes`, with its default filled in."""
         is_program = str(self.cls).endswith("ProgramEnvironment")
@@ -145,7 +153,10 @@ class EnvironmentConfig(Section):
 
     @model_validator(mode="after")
     def _hosted_or_remote(self) -> Self:
-        if (self.cls is None) == (self.address is None):
+        if not (self.tasks or self.demonstrations or self.eval_tasks):
+            raise ValueError("give `tasks`, or `demonstrations` for `algorithm: sft`")
+        needs_server = self.tasks or self.eval_tasks or self.args
+        if (self.cls and self.address) or (needs_server and not self.is_played):
             raise ValueError("give either `class` or `address`")
         if self.address and self.args:
             raise ValueError("`args` are for a `class`; a server at an `address` is not sent them")

@@ -105,7 +105,7 @@ def _apply(keys: dict[str, Any], override: str) -> Location:
     for part in parents:
         location.append(key := _key(section, part, dotted))
         inner = section.get(key) if isinstance(section, dict) else section[key]
-        if key in ("tasks", "eval_tasks") and isinstance(inner, str):
+        if key in ("tasks", "demonstrations", "eval_tasks") and isinstance(inner, str):
             inner = spell_out(inner)
         # A copy, since a YAML alias may have put the same section in other places.
         section[key] = {} if inner is None else copy.copy(inner)

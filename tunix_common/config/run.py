@@ -19,6 +19,7 @@ from tunix_common.config.pipeline import EvalConfig, PipelineConfig, RolloutConf
 from tunix_common.config.sampler import SamplerConfig
 from tunix_common.config.telemetry import TelemetryConfig
 from tunix_common.config.train import TrainConfig
+from tunix_common.models.hub import STARTING_MODEL, origin_of
 
 _FIRST_ENVIRONMENT_PORT = 7410
 
@@ -30,8 +31,8 @@ class RunConfig(Section):
     """
 
     model: str
-    """A model's name on the Hugging Face Hub, or its folder. A run keeps the commit that it began
-    with, and `NAME@COMMIT` chooses one."""
+    """A model's name on the Hugging Face Hub, its folder, or [an earlier run's](warm-start.md#then-rl).
+    A run keeps the commit or the checkpoint that it began with, and `NAME@COMMIT` chooses a commit."""
     run_dir: LocalPath
     """The run folder."""
     seed: NonNegativeInt = 0
@@ -53,6 +54,16 @@ class RunConfig(Section):
     network: NetworkConfig = NetworkConfig()
     telemetry: TelemetryConfig = TelemetryConfig()
     deploy: DeployConfig = DeployConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_copy_of_an_earlier_run(cls, keys: Any, info: ValidationInfo) -> Any:
+        match keys:
+            case {"model": str(model), "run_dir": str() | Path() as run_dir}:
+                copy = resolve(run_dir, info) / STARTING_MODEL
+                if (origin := origin_of(copy)) and origin == resolve(model, info):
+                    return {**keys, "model": str(copy)}
+        return keys
 
     @field_validator("model", mode="before")
     @classmethod
@@ -100,6 +111,60 @@ class RunConfig(Section):
                     f"{key}: {size} cannot hold rollout.max_episode_tokens ({longest})"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _environments_suit_the_algorithm(self) -> Self:
+        """A run learns either from demonstrations or from rewards. Their losses are not mixed."""
+        if self.train.steps == 0:
+            return self
+        in_two_runs = "Train on them first, and name that run's folder as the `model` of an RL run"
+        for environment in self.environments:
+            key = f"environments.{environment.name}"
+            if environment.demonstrations and not self.is_supervised:
+                raise ValueError(
+                    f"{key}: `demonstrations` need `algorithm: sft`, and cannot be mixed into "
+                    f"`{self.train.algorithm}`. {in_two_runs}"
+                )
+            if not self.sources_of(environment):
+                raise ValueError(
+                    f"{key}: `algorithm: sft` learns only from `demonstrations`, and cannot be mixed "
+                    f"with `tasks`. {in_two_runs}. To score this run on them, call them `eval_tasks`"
+                )
+        if not any(self._training_key in self.sources_of(e) for e in self.environments):
+            raise ValueError(f"environments: none has `{self._training_key}` to train on")
+        return self
+
+    @model_validator(mode="after")
+    def _demonstrations_are_not_sampled(self) -> Self:
+        """Each is a group by itself, and the loss is that of the model's own distribution."""
+        if self.is_supervised:
+            evaluation = self.eval.model_copy(
+                update={"temperature": self.eval_sampling.temperature}
+            )
+            rollout = self.rollout.model_copy(update={"group_size": 1, "temperature": 1.0})
+            object.__setattr__(self, "eval", evaluation)
+            object.__setattr__(self, "rollout", rollout)
+        return self
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.train.algorithm == "sft"
+
+    @property
+    def _training_key(self) -> str:
+        return "demonstrations" if self.is_supervised else "tasks"
+
+    def sources_of(self, environment: EnvironmentConfig) -> list[str]:
+        """The keys of the environment's sources that this run reads: what it trains on comes first."""
+        only_scores = self.is_supervised and self.train.steps == 0
+        keys = ["eval_tasks"] if only_scores else [self._training_key, "eval_tasks"]
+        return [key for key in keys if getattr(environment, key)]
+
+    @property
+    def needs_sampler(self) -> bool:
+        """A model behind an API needs none, and nor does a run of demonstrations alone."""
+        keys = {key for environment in self.environments for key in self.sources_of(environment)}
+        return not self.eval.api and keys != {"demonstrations"}
 
     @property
     def checkpoint_dir(self) -> str:

@@ -23,7 +23,7 @@ def spell_out(source: str) -> dict[str, Any]:
 
 
 class TaskSource(Section):
-    """An environment's `tasks` or `eval_tasks`: a file, Hub dataset, generator or Harbor folder.
+    """An environment's tasks or demonstrations: a file, Hub dataset, generator or Harbor folder.
 
     This only describes the source. The broker reads it, in `tunix_broker.tasks`.
     """

@@ -4,6 +4,7 @@ A model is a folder's absolute path, a name on the Hub, or `NAME@COMMIT`, whose 
 """
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,10 @@ T = TypeVar("T")
 TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*.jinja"]
 """The configuration, the tokenizer and the chat templates."""
+STARTING_MODEL = "starting_model"
+"""The folder in which a run keeps its copy of an earlier run's model."""
+ORIGIN_FILE = "earlier_run"
+"""In that folder: the path from this run's folder to the earlier one."""
 # By name, since the Hub's client has had three HTTP libraries.
 _CONNECTION_ERRORS = {
     "ChunkedEncodingError",
@@ -76,8 +81,27 @@ def split_commit(model: str) -> tuple[str, str | None]:
     return name, commit or None
 
 
+def is_run_folder(model: str) -> bool:
+    folder = Path(model)
+    is_local = folder.is_absolute()
+    return is_local and (folder / "run.db").is_file() and not (folder / "config.json").exists()
+
+
+def origin_of(copy: Path) -> Path | None:
+    """The earlier run's folder, if this is a run's copy of its model."""
+    try:
+        return (copy.parent / os.fsdecode((copy / ORIGIN_FILE).read_bytes())).resolve()
+    except OSError:
+        return None
+
+
 def local_model_folder(model: str, *, weights: bool = False) -> Path | None:
     """The model's folder, or None if it would have to be downloaded."""
+    if is_run_folder(model):
+        raise InputError(
+            f"model: {model} is a run folder, which `tunixctl train` and `eval` copy as they start. "
+            f"Here, name an export of it: tunixctl export {model} FOLDER"
+        )
     if Path(model).is_absolute():
         return Path(model)
     try:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/episode.proto\x12\x11tunix.platform.v1\"\x9e\x07\n\x07\x45pisode\x12\r\n\x05group\x18\x01 \x01(\x03\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x31\n\x06status\x18\x03 \x01(\x0e\x32!.tunix.platform.v1.Episode.Status\x12\x13\n\x06reward\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x41\n\x0creward_parts\x18\x05 \x03(\x0b\x32+.tunix.platform.v1.Episode.RewardPartsEntry\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12,\n\x08segments\x18\x07 \x03(\x0b\x32\x1a.tunix.platform.v1.Segment\x12\x15\n\rmessages_json\x18\x08 \x01(\t\x12\r\n\x05turns\x18\t \x01(\x05\x12\x10\n\x08\x61ttempts\x18\n \x01(\x05\x12&\n\x05spans\x18\x0b \x03(\x0b\x32\x17.tunix.platform.v1.Span\x12\x36\n\x06\x63ounts\x18\x0c \x03(\x0b\x32&.tunix.platform.v1.Episode.CountsEntry\x12)\n\x07replies\x18\r \x03(\x0b\x32\x18.tunix.platform.v1.Reply\x12?\n\x0btool_errors\x18\x0e \x03(\x0b\x32*.tunix.platform.v1.Episode.ToolErrorsEntry\x12<\n\ncut_off_by\x18\x0f \x03(\x0b\x32(.tunix.platform.v1.Episode.CutOffByEntry\x12\x0e\n\x06\x61nswer\x18\x10 \x01(\t\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x31\n\x0fToolErrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a/\n\rCutOffByEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x88\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x14\n\x10STATUS_COMPLETED\x10\x01\x12\x14\n\x10STATUS_MAX_TURNS\x10\x02\x12\x14\n\x10STATUS_TRUNCATED\x10\x03\x12\x12\n\x0eSTATUS_TIMEOUT\x10\x04\x12\x10\n\x0cSTATUS_ERROR\x10\x05\x42\t\n\x07_reward\"\xfa\x01\n\x05Reply\x12\x0f\n\x07segment\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\x12\x13\n\x06parent\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x05 \x01(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12/\n\x06\x66inish\x18\x07 \x01(\x0e\x32\x1f.tunix.platform.v1.Reply.Finish\x12\x0e\n\x06reward\x18\x08 \x01(\x01\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x42\t\n\x07_parent\"n\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12\x15\n\rmessages_json\x18\x04 \x01(\t\x12\x18\n\x10teacher_logprobs\x18\x05 \x01(\x0c\"@\n\x04Span\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/episode.proto\x12\x11tunix.platform.v1\"\xb2\x07\n\x07\x45pisode\x12\r\n\x05group\x18\x01 \x01(\x03\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x31\n\x06status\x18\x03 \x01(\x0e\x32!.tunix.platform.v1.Episode.Status\x12\x13\n\x06reward\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x41\n\x0creward_parts\x18\x05 \x03(\x0b\x32+.tunix.platform.v1.Episode.RewardPartsEntry\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12,\n\x08segments\x18\x07 \x03(\x0b\x32\x1a.tunix.platform.v1.Segment\x12\x15\n\rmessages_json\x18\x08 \x01(\t\x12\r\n\x05turns\x18\t \x01(\x05\x12\x10\n\x08\x61ttempts\x18\n \x01(\x05\x12&\n\x05spans\x18\x0b \x03(\x0b\x32\x17.tunix.platform.v1.Span\x12\x36\n\x06\x63ounts\x18\x0c \x03(\x0b\x32&.tunix.platform.v1.Episode.CountsEntry\x12)\n\x07replies\x18\r \x03(\x0b\x32\x18.tunix.platform.v1.Reply\x12?\n\x0btool_errors\x18\x0e \x03(\x0b\x32*.tunix.platform.v1.Episode.ToolErrorsEntry\x12<\n\ncut_off_by\x18\x0f \x03(\x0b\x32(.tunix.platform.v1.Episode.CutOffByEntry\x12\x0e\n\x06\x61nswer\x18\x10 \x01(\t\x12\x12\n\ntools_json\x18\x11 \x01(\t\x1a\x32\n\x10RewardPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x31\n\x0fToolErrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a/\n\rCutOffByEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x88\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x14\n\x10STATUS_COMPLETED\x10\x01\x12\x14\n\x10STATUS_MAX_TURNS\x10\x02\x12\x14\n\x10STATUS_TRUNCATED\x10\x03\x12\x12\n\x0eSTATUS_TIMEOUT\x10\x04\x12\x10\n\x0cSTATUS_ERROR\x10\x05\x42\t\n\x07_reward\"\xfa\x01\n\x05Reply\x12\x0f\n\x07segment\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\x12\x13\n\x06parent\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x05 \x01(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12/\n\x06\x66inish\x18\x07 \x01(\x0e\x32\x1f.tunix.platform.v1.Reply.Finish\x12\x0e\n\x06reward\x18\x08 \x01(\x01\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x42\t\n\x07_parent\"\x82\x01\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12\x15\n\rmessages_json\x18\x04 \x01(\t\x12\x18\n\x10teacher_logprobs\x18\x05 \x01(\x0c\x12\x12\n\ntools_json\x18\x06 \x01(\t\"@\n\x04Span\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,23 +30,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EPISODE_CUTOFFBYENTRY']._loaded_options = None
   _globals['_EPISODE_CUTOFFBYENTRY']._serialized_options = b'8\001'
   _globals['_EPISODE']._serialized_start=55
-  _globals['_EPISODE']._serialized_end=981
-  _globals['_EPISODE_REWARDPARTSENTRY']._serialized_start=634
-  _globals['_EPISODE_REWARDPARTSENTRY']._serialized_end=684
-  _globals['_EPISODE_COUNTSENTRY']._serialized_start=686
-  _globals['_EPISODE_COUNTSENTRY']._serialized_end=731
-  _globals['_EPISODE_TOOLERRORSENTRY']._serialized_start=733
-  _globals['_EPISODE_TOOLERRORSENTRY']._serialized_end=782
-  _globals['_EPISODE_CUTOFFBYENTRY']._serialized_start=784
-  _globals['_EPISODE_CUTOFFBYENTRY']._serialized_end=831
-  _globals['_EPISODE_STATUS']._serialized_start=834
-  _globals['_EPISODE_STATUS']._serialized_end=970
-  _globals['_REPLY']._serialized_start=984
-  _globals['_REPLY']._serialized_end=1234
-  _globals['_REPLY_FINISH']._serialized_start=1155
-  _globals['_REPLY_FINISH']._serialized_end=1223
-  _globals['_SEGMENT']._serialized_start=1236
-  _globals['_SEGMENT']._serialized_end=1346
-  _globals['_SPAN']._serialized_start=1348
-  _globals['_SPAN']._serialized_end=1412
+  _globals['_EPISODE']._serialized_end=1001
+  _globals['_EPISODE_REWARDPARTSENTRY']._serialized_start=654
+  _globals['_EPISODE_REWARDPARTSENTRY']._serialized_end=704
+  _globals['_EPISODE_COUNTSENTRY']._serialized_start=706
+  _globals['_EPISODE_COUNTSENTRY']._serialized_end=751
+  _globals['_EPISODE_TOOLERRORSENTRY']._serialized_start=753
+  _globals['_EPISODE_TOOLERRORSENTRY']._serialized_end=802
+  _globals['_EPISODE_CUTOFFBYENTRY']._serialized_start=804
+  _globals['_EPISODE_CUTOFFBYENTRY']._serialized_end=851
+  _globals['_EPISODE_STATUS']._serialized_start=854
+  _globals['_EPISODE_STATUS']._serialized_end=990
+  _globals['_REPLY']._serialized_start=1004
+  _globals['_REPLY']._serialized_end=1254
+  _globals['_REPLY_FINISH']._serialized_start=1175
+  _globals['_REPLY_FINISH']._serialized_end=1243
+  _globals['_SEGMENT']._serialized_start=1257
+  _globals['_SEGMENT']._serialized_end=1387
+  _globals['_SPAN']._serialized_start=1389
+  _globals['_SPAN']._serialized_end=1453
 # @@protoc_insertion_point(module_scope)

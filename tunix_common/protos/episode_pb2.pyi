@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Episode(_message.Message):
-    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts", "replies", "tool_errors", "cut_off_by", "answer")
+    __slots__ = ("group", "index", "status", "reward", "reward_parts", "error", "segments", "messages_json", "turns", "attempts", "spans", "counts", "replies", "tool_errors", "cut_off_by", "answer", "tools_json")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATUS_UNSPECIFIED: _ClassVar[Episode.Status]
@@ -67,6 +67,7 @@ class Episode(_message.Message):
     TOOL_ERRORS_FIELD_NUMBER: _ClassVar[int]
     CUT_OFF_BY_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     group: int
     index: int
     status: Episode.Status
@@ -83,7 +84,8 @@ class Episode(_message.Message):
     tool_errors: _containers.ScalarMap[str, int]
     cut_off_by: _containers.ScalarMap[str, int]
     answer: str
-    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., tool_errors: _Optional[_Mapping[str, int]] = ..., cut_off_by: _Optional[_Mapping[str, int]] = ..., answer: _Optional[str] = ...) -> None: ...
+    tools_json: str
+    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., status: _Optional[_Union[Episode.Status, str]] = ..., reward: _Optional[float] = ..., reward_parts: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., messages_json: _Optional[str] = ..., turns: _Optional[int] = ..., attempts: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., tool_errors: _Optional[_Mapping[str, int]] = ..., cut_off_by: _Optional[_Mapping[str, int]] = ..., answer: _Optional[str] = ..., tools_json: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("segment", "start", "end", "parent", "message", "text", "finish", "reward")
@@ -114,18 +116,20 @@ class Reply(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., parent: _Optional[int] = ..., message: _Optional[int] = ..., text: _Optional[str] = ..., finish: _Optional[_Union[Reply.Finish, str]] = ..., reward: _Optional[float] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("tokens", "logprobs", "versions", "messages_json", "teacher_logprobs")
+    __slots__ = ("tokens", "logprobs", "versions", "messages_json", "teacher_logprobs", "tools_json")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     TEACHER_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     tokens: bytes
     logprobs: bytes
     versions: bytes
     messages_json: str
     teacher_logprobs: bytes
-    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., messages_json: _Optional[str] = ..., teacher_logprobs: _Optional[bytes] = ...) -> None: ...
+    tools_json: str
+    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., messages_json: _Optional[str] = ..., teacher_logprobs: _Optional[bytes] = ..., tools_json: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("name", "start", "end", "detail")

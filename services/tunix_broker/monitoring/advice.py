@@ -83,6 +83,8 @@ def _trouble(recent: Mapping[str, Any] | None, situation: Mapping[str, Any]) -> 
 def _absent(situation: Mapping[str, Any], environments: Sequence[str]) -> str | None:
     present = {(replica["service"], replica["environment"]) for replica in situation["replicas"]}
     needed = [("trainer", None), ("sampler", None), ("rollout", None)]
+    if not situation.get("needs_sampler", True):
+        needed.remove(("sampler", None))
     for service, name in [*needed, *(("environment", name) for name in environments)]:
         if (service, name) not in present:
             return f"host of `{name}`" if name else f"{service} replica"

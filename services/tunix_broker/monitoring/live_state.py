@@ -42,6 +42,7 @@ class LiveState:
             "depth": admission.depth,
             "workers_full": round(self._workers_full.value, 3),
             "trainer_silent_seconds": run.trainer.silent_seconds if run.trainer else 0,
+            "needs_sampler": run.config.needs_sampler,
             "suspects": progress.suspects,
             "scoring": sum(group.is_played for group in leases.groups.values()),
             "no_teacher": "teacher" in progress.outages,

@@ -31,8 +31,9 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
         return f"a reward is not a number within ±{_MAX_EPISODE_REWARD:g}"
     if fault := _spans_fault(episode.spans):
         return fault
-    for messages_json in (episode.messages_json, *(s.messages_json for s in episode.segments)):
-        if fault := _messages_fault(messages_json):
+    parts: list[Episode | Segment] = [episode, *episode.segments]
+    for part in parts:
+        if fault := _messages_fault(part.messages_json) or _messages_fault(part.tools_json):
             return fault
     for segment in episode.segments:
         if fault := _segment_fault(segment, versions, vocabulary, max_tokens):

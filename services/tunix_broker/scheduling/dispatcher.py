@@ -101,6 +101,8 @@ class Dispatcher:
 
     def scoring_order(self, group: Group) -> ScoringOrder:
         """Who is to score the group, without its episodes. An evaluation needs no teacher."""
+        if self._config.is_supervised and group.evaluation is None:
+            return ScoringOrder()  # A demonstration has no reward for a judge to add to.
         return ScoringOrder(
             judge=group.environment in self._judged,
             teacher=bool(self._config.teacher) and group.evaluation is None,

@@ -19,6 +19,7 @@ from tunix_broker.store.reports import Reports
 from tunix_broker.store.retention import Dropped, Retention
 from tunix_common.algorithms.base import Advantage
 from tunix_common.episodes import NOT_SAMPLED, duration, status_name
+from tunix_common.models.hub import STARTING_MODEL
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_common.protos.episode_pb2 import Episode, Reply, Span
 from tunix_common.rpc.arrays import unpack_ints
@@ -58,7 +59,11 @@ class RunStore:
     def config(self) -> dict[str, Any] | None:
         """The run file as the broker last started with it."""
         text = self.db.value("SELECT json FROM configs ORDER BY rowid DESC")
-        return json.loads(text) if text else None
+        keys = json.loads(text) if text else None
+        # The folder may have been renamed, and another run's copy of a model be where its own was.
+        if keys and Path(keys["model"]) == Path(keys["run_dir"], STARTING_MODEL):
+            keys["model"] = str(self.run_dir.resolve() / STARTING_MODEL)
+        return keys
 
     def config_at(self, step: int) -> dict[str, Any]:
         """The version of the run file that governs this step."""

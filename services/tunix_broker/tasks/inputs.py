@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunix_broker.tasks import Tasks, open_tasks
+from tunix_broker.tasks.demonstrations import open_demonstrations
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.models.hub import model_folder, read_config
 
@@ -13,8 +14,8 @@ from tunix_common.models.hub import model_folder, read_config
 class Inputs:
     """What the broker reads once at start-up, and keeps for the whole run.
 
-    `tasks` and `eval_tasks` map an environment's name to its tasks, each a JSON text. `vocabulary`
-    is the number of token ids, against which the episodes that workers send are checked.
+    `tasks` and `eval_tasks` map an environment's name to its tasks, each a JSON text. Demonstrations
+    count as `tasks`. `vocabulary` is the number of token ids, against which episodes are checked.
     """
 
     tasks: Mapping[str, Sequence[str]]
@@ -23,18 +24,24 @@ class Inputs:
 
 
 def read_inputs(config: RunConfig) -> Inputs:
-    environments = config.environments
+    training: dict[str, Tasks] = {}
+    held_out: dict[str, Tasks] = {}
+    for environment in config.environments:
+        for key in config.sources_of(environment):
+            opened = held_out if key == "eval_tasks" else training
+            opened[environment.name] = open_source(config, environment, key)
     return Inputs(
-        {e.name: open_source(config, e, "tasks") for e in environments},
-        {e.name: open_source(config, e, "eval_tasks") for e in environments if e.eval_tasks},
+        training,
+        held_out,
         # Episodes that were played through an API have no tokens.
         0 if config.eval.api else read_config(model_folder(config.model))["vocab_size"],
     )
 
 
 def open_source(config: RunConfig, environment: EnvironmentConfig, key: str) -> Tasks:
-    """Opens an environment's training tasks (`key` is "tasks") or held-out ones ("eval_tasks")."""
+    """Opens an environment's `tasks`, `demonstrations` or `eval_tasks`, as `key` says."""
     # Each source has its own seed, so that one generator function yields different tasks for
     # training and for evaluation.
     seed = zlib.crc32(f"{config.seed} {environment.name} {key}".encode())
-    return open_tasks(getattr(environment, key), seed)
+    open_rows = open_demonstrations if key == "demonstrations" else open_tasks
+    return open_rows(getattr(environment, key), seed)

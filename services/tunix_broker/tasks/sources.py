@@ -11,7 +11,7 @@ import json
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pydantic_core
@@ -28,6 +28,9 @@ from tunix_common.rpc.limits import MAX_NESTING, MAX_TASK_BYTES, check_size, par
 
 _BYTES_IN_MEMORY = 4 << 20
 _KINDS = {list: "a list", str: "text", int: "a number", float: "a number", type(None): "null"}
+
+Convert = Callable[[dict[str, Any], str], dict[str, Any] | None]
+"""Given a row and its place, such as `line 7`, returns what is kept of it, or None to leave it out."""
 
 
 class Tasks(Sequence[str]):
@@ -58,7 +61,9 @@ class Tasks(Sequence[str]):
         return self._file.read(self._offsets[place + 1] - self._offsets[place]).decode()
 
 
-def open_tasks(source: TaskSource, seed: int = 0) -> Tasks:
+def open_tasks(
+    source: TaskSource, seed: int = 0, convert: Convert | None = None, kind: str = "task"
+) -> Tasks:
     """Reads and checks all of a source. `seed` seeds a generator function's random numbers."""
     reading = Reading(source)
     if source.file:
@@ -71,7 +76,7 @@ def open_tasks(source: TaskSource, seed: int = 0) -> Tasks:
         rows = read_dataset(str(source.dataset), reading)
     try:
         with contextlib.closing(rows):
-            tasks = Tasks(_texts(rows, reading), reading.notes)
+            tasks = Tasks(_texts(rows, reading, convert), reading.notes)
     except OSError as error:
         raise InputError(
             f"{source} cannot be copied to a temporary file: {error.strerror}. "
@@ -80,11 +85,11 @@ def open_tasks(source: TaskSource, seed: int = 0) -> Tasks:
     except MemoryError:
         raise InputError(f"{source} has a task that is too large for the memory.") from None
     if not tasks:
-        raise InputError(f"{source} holds no task.")
+        raise InputError(f"{source} holds no {kind}.")
     return tasks
 
 
-def _texts(rows: Rows, reading: Reading) -> Iterator[bytes]:
+def _texts(rows: Rows, reading: Reading, convert: Convert | None) -> Iterator[bytes]:
     rename = reading.source.rename
     unseen = set(rename)
     columns: dict[str, Any] = {}
@@ -96,8 +101,11 @@ def _texts(rows: Rows, reading: Reading) -> Iterator[bytes]:
             if unseen:
                 unseen -= task.keys()
                 columns = columns or task
-            yield _encode(_renamed(task, rename) if rename else task)
-        except ValueError as error:
+            task = _renamed(task, rename) if rename else task
+            if convert and (task := convert(task, f"{reading.unit} {number}")) is None:
+                continue
+            yield _encode(task)
+        except (ValueError, InputError) as error:
             raise reading.error(number, f"{error}.") from error
     if unseen and columns:
         names = list(map(str, columns))

@@ -63,9 +63,13 @@ def chat(
     if name is not None and not (is_run and name in names):
         choices = f" Choose from {', '.join(names)}." if is_run else ""
         raise InputError(f"--name: {target} has no environment `{name}`.{choices}")
-    environment = config.environment(name or names[0])
+    environment = config.environment(name) if name else max(config.environments, key=_has_tasks)
     limits = config.rollout_of(environment)
-    task_json = _task(config, environment, task) if is_run and not listening else None
+    task_json = (
+        _task(config, environment, task)
+        if is_run and not listening and _has_tasks(environment)
+        else None
+    )
 
     from tunix_console.chat.conversation import Conversation
     from tunix_console.chat.model import LocalModel
@@ -88,12 +92,16 @@ def chat(
     asyncio.run(main())
 
 
+def _has_tasks(environment: "EnvironmentConfig") -> bool:
+    return bool(environment.tasks or environment.eval_tasks)
+
+
 def _task(config: "RunConfig", environment: "EnvironmentConfig", place: int) -> str:
     from tunix_broker.tasks.inputs import open_source
     from tunix_console.local.preflight import check_code
 
     check_code(environment)
-    tasks = open_source(config, environment, "tasks")
+    tasks = open_source(config, environment, "tasks" if environment.tasks else "eval_tasks")
     if place > len(tasks):
         raise InputError(f"--task: `{environment.name}` has only {len(tasks)} tasks.")
     return tasks[place - 1]

@@ -36,8 +36,9 @@ def plan(
     from tunix_common.models.hub import model_folder
     from tunix_common.models.slices import find_slice
     from tunix_console.deploy.sizing import check_fit
+    from tunix_console.local.earlier_run import with_base_model
 
-    config, chosen = load_run_file(run_file, overrides or []), find_slice(tpu)
+    config, chosen = with_base_model(load_run_file(run_file, overrides or [])), find_slice(tpu)
     model = read_model_config(model_folder(config.model))
     check_fit(config, model, chosen)
 

@@ -31,13 +31,17 @@ def play(
     from tunix_console.views.transcripts import plain_console
 
     config = load_run_file(run_file, overrides or [])
-    names = [environment.name for environment in config.environments]
+    names = [environment.name for environment in config.environments if environment.is_played]
+    if not names:
+        raise InputError(f"{run_file} has only demonstrations, and no environment to play.")
     if name is not None and name not in names:
         raise InputError(f"--name: {run_file} has no `{name}`. Choose from {', '.join(names)}.")
     environment = config.environment(name or names[0])
     if split == Split.eval and not environment.eval_tasks:
         raise InputError(f"--split: `{environment.name}` has no `eval_tasks`.")
-    key = "tasks" if split == Split.train else "eval_tasks"
+    key = "tasks" if split == Split.train and environment.tasks else "eval_tasks"
+    if not getattr(environment, key):
+        raise InputError(f"`{environment.name}` has no `tasks` or `eval_tasks` to play.")
     tasks = open_source(config, environment, key)
     if task > len(tasks):
         raise InputError(f"--task: `{environment.name}` has only {len(tasks)} such tasks.")

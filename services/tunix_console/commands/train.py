@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -35,6 +36,7 @@ def train(
 def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
     """Score `model` on the evaluation tasks, or the one that `eval.api.url` and `.model` name."""
     from tunix_common.config import load_run_file
+    from tunix_common.models.hub import STARTING_MODEL
 
     overrides = [*(overrides or []), "train.steps=0"]
     config = load_run_file(run_file, overrides)
@@ -44,7 +46,10 @@ def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
         )
     # A run folder of its own, so that the training run's record stays as it is.
     folder = config.run_dir / "evals" / time.strftime("%Y%m%d-%H%M%S")
-    _run(run_file, [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"])
+    try:
+        _run(run_file, [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"])
+    finally:  # An evaluation is never resumed, so it need not keep its copy of a run's model.
+        shutil.rmtree(folder / STARTING_MODEL, ignore_errors=True)
     print(f"To read the episodes: tunixctl episodes {shlex.quote(str(folder))}")
 
 
@@ -53,7 +58,7 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["Ru
     from tunix_broker.store.resuming import check_resumable, pinned_model
     from tunix_common.config import load_run_file
     from tunix_common.models.hub import pinned
-    from tunix_console.local import run_folder
+    from tunix_console.local import earlier_run, run_folder
     from tunix_console.local.accelerators import check_usable, find_machine
     from tunix_console.local.devices import choose_devices
     from tunix_console.local.launcher import RunFailed, launch
@@ -66,7 +71,10 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["Ru
     if not fresh:
         overrides = [*_earlier_overrides(run_file, overrides, console.print), *overrides]
     config = load_run_file(run_file, overrides)
-    model = pinned(config.model) if fresh else pinned_model(config)
+    if earlier := earlier_run.run_to_copy(config, fresh):
+        model = earlier_run.base_model(earlier)
+    else:
+        model = pinned(config.model) if fresh else pinned_model(config)
     pin = [f"model={model}"] if model != config.model else []  # The log remembers this one.
     config = config.model_copy(update={"model": model})
     machine = find_machine()
@@ -79,6 +87,9 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["Ru
     if fresh and (old := run_folder.set_aside(config, run_file)):
         console.print(f"The old run is now {old}")
     with run_folder.sole_use(config.run_dir):
+        if earlier:  # From here on, the run file itself leads to the copy.
+            copy = earlier_run.copy_model(earlier, config.run_dir, console.print)
+            config, pin = config.model_copy(update={"model": copy}), []
         check_resumable(config)
         published = run_folder.published_step(config.run_dir)
         progress = Progress(config, console)

@@ -31,6 +31,7 @@ from tunix_common.rpc.arrays import pack_floats, pack_ints
 from tunix_common.terminal import printable
 from tunix_common.transcript import answer_notes
 from tunix_console.debug.environments import HostedEnvironment, RemoteEnvironment
+from tunix_console.local.earlier_run import with_base_model
 from tunix_console.views.transcripts import doubt_about_parts, show_message
 from tunix_environment.outcomes import describe
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
@@ -144,7 +145,7 @@ def _showing_errors(console: Console) -> Iterator[None]:
 def _call_format(config: RunConfig) -> str | None:
     """The model's own syntax for calls, if its chat template is at hand. Nothing is downloaded."""
     with contextlib.suppress(InputError):
-        if folder := local_model_folder(config.model):
+        if folder := local_model_folder(with_base_model(config).model):
             return format_in(read_chat_templates(folder)[1])
     return DEFAULT_FORMAT
 

@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tunix_broker.tasks.inputs import open_source
@@ -17,7 +17,7 @@ from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.config.environments import RubricConfig
 from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig, read_model_config
-from tunix_common.models.hub import local_model_folder, model_folder
+from tunix_common.models.hub import STARTING_MODEL, is_run_folder, local_model_folder, model_folder
 from tunix_common.models.mesh import check_axes
 from tunix_common.models.teacher import check_teacher, teacher_folder
 from tunix_common.workloads import ReasoningGymEnvironment
@@ -26,6 +26,7 @@ from tunix_common.workloads.harbor.folders import read_tasks
 from tunix_common.workloads.sandbox.environment import Sandboxed
 from tunix_console.deploy.layout import ClusterLayout, trainer_hosts
 from tunix_console.local import preflight
+from tunix_console.local.demonstrations import check_demonstrations
 from tunix_environment.loading import load_environment
 
 Note = Callable[[str], None]
@@ -39,6 +40,11 @@ _IMAGE = re.compile(
 
 
 def check_settings(config: RunConfig, layout: ClusterLayout, note: Note) -> None:
+    if is_run_folder(config.model) or Path(config.model) == config.run_dir / STARTING_MODEL:
+        raise InputError(
+            "model: the pods cannot read an earlier run's folder. Write its model out with `tunixctl "
+            "export`, and name a copy of that on the Hub or in the run file's folder."
+        )
     deploy = config.deploy
     images = {f"deploy.{role}.image": getattr(deploy, role).image for role in _ROLES}
     if config.teacher:
@@ -86,10 +92,9 @@ def check_project(config: RunConfig, project: Path, note: Note) -> None:
         _check_judges_key(config, environment, note)
         if _LOOPBACK.search(f"{environment.args} {environment.address} {environment.judge}"):
             note(f"{environment.name} names a loopback address. In a pod, that is the pod itself.")
-        for key in ("tasks", "eval_tasks"):
-            if not (source := getattr(environment, key)):
-                continue
-            what = f"The {key} of {environment.name}"
+        preflight.warn_of_unplayed_tasks(config, environment, note)
+        for key in config.sources_of(environment):
+            source, what = getattr(environment, key), f"The {key} of {environment.name}"
             path = source.file or source.harbor
             if path and _is_left_out(path, project):
                 raise InputError(
@@ -100,7 +105,10 @@ def check_project(config: RunConfig, project: Path, note: Note) -> None:
                 note(f"{what} are not in the run file's folder, so the broker first reads them.")
                 continue
             with _as_far_as_possible(what, note):
-                preflight.check_prompt(environment, key, open_source(config, environment, key)[0])
+                tasks = open_source(config, environment, key)
+                preflight.check_prompt(environment, key, tasks[0])
+                if key == "demonstrations":
+                    _check_fit(config, environment, tasks, note)
             if source.harbor:
                 for task in itertools.islice(read_tasks(source.harbor), source.limit):
                     task.check_for_kubernetes()
@@ -113,6 +121,20 @@ def _check_judges_key(config: RunConfig, environment: EnvironmentConfig, note: N
             f"The judge of {environment.name} has no key. If it needs one, put it in a Secret, and "
             "write `env: {OPENAI_API_KEY: {secret: NAME, key: KEY}}` under deploy.rollout."
         )
+
+
+def _check_fit(
+    config: RunConfig, environment: EnvironmentConfig, demonstrations: Sequence[str], note: Note
+) -> None:
+    try:
+        model_folder(config.model)
+    except InputError:
+        note(
+            f"Without the model's tokenizer, the demonstrations of {environment.name} could not be "
+            "measured. One that does not fit will be a failed episode."
+        )
+    else:
+        check_demonstrations(config, environment, demonstrations, note)
 
 
 def _is_left_out(path: Path, project: Path) -> bool:

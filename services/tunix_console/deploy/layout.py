@@ -56,7 +56,8 @@ def node_pool(key: str, pods: OnTpu) -> NodePool | None:
 class ClusterLayout:
     """Where a run goes on Kubernetes. `plan_layout` decides it, and `render` applies it.
 
-    `trainer`, `sampler` and `teacher` are their TPU node pools, or None in a run on CPUs.
+    `trainer`, `sampler` and `teacher` are their TPU node pools, or None in a run on CPUs. A run that
+    samples nothing has no `sampler`.
     """
 
     namespace: str
@@ -74,7 +75,7 @@ class ClusterLayout:
 def plan_layout(config: RunConfig) -> ClusterLayout:
     deploy = config.deploy
     trainer = node_pool("deploy.trainer", deploy.trainer)
-    sampler = node_pool("deploy.sampler", deploy.sampler)
+    sampler = node_pool("deploy.sampler", deploy.sampler) if config.needs_sampler else None
     namespace = _namespace(config)
     _check_name("deploy.name", namespace, _LONGEST_NAME)
     layout = ClusterLayout(
@@ -120,7 +121,7 @@ def _namespace(config: RunConfig) -> str:
 
 
 def _overlay(config: RunConfig, trainer: NodePool | None, sampler: NodePool | None) -> str:
-    if trainer and sampler:
+    if trainer and (sampler or not config.needs_sampler):
         if config.deploy.trainer.pathways:
             return "pathways"
         return "gke-multi-host" if trainer.tpu.hosts > 1 else "gke-single-host"

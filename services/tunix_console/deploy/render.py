@@ -76,6 +76,8 @@ def render(
         found, "sampler", deploy.sampler, config.sampler.replicas, config.sampler.max_sequences
     )
     found = _with_environments(found, config, layout)
+    if not config.needs_sampler:
+        found = [one for one in found if one["metadata"]["name"] != "sampler"]
 
     for one in found:
         one["metadata"]["name" if one["kind"] == "Namespace" else "namespace"] = layout.namespace

@@ -19,6 +19,8 @@ from tunix_trainer.teacher.sizes import check_teacher_fits, teacher_bytes
 def check_fit(config: RunConfig, model: ModelConfig, trainer: Slice) -> None:
     """Makes the checks that the trainer and a sampler would make as they start on their slices."""
     check_slices(config, model, trainer)
+    if not config.needs_sampler:
+        return
     pods, sampler = config.deploy.sampler, config.sampler
     if pods.tpu and pods.topology and not sampler.tensor_parallel:
         devices = slice_of(pods.tpu, pods.topology, "deploy.sampler").devices

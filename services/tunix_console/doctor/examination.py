@@ -127,6 +127,9 @@ class Examination:
     def _check_sampler(self, machine: Machine, layout: DeviceLayout) -> list[Any]:
         """Returns the replies that the trainer is to score."""
         config = self.config
+        if not config.needs_sampler:
+            self.findings.append(Finding("sampler", "skip", "this run samples nothing"))
+            return []
         try:
             if self._host is not None:
                 layout = replace(layout, sampler_settings=self._sampler_on_this_host(machine))

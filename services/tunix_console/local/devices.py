@@ -75,7 +75,8 @@ def _without_teachers(
         where = "the CPU, as no TPU or NVIDIA GPU was found"
         if asked := variables.get("JAX_PLATFORMS"):
             where = f"{'the CPU' if asked == 'cpu' else asked}, as JAX_PLATFORMS says"
-        return DeviceLayout(where, samplers=[{}] * config.sampler.replicas)
+        replicas = config.sampler.replicas if config.needs_sampler else 0
+        return DeviceLayout(where, samplers=[{}] * replicas)
     return _Chooser(config, machine, variables).choose()
 
 
@@ -107,6 +108,10 @@ class _Chooser:
             raise InputError(
                 "train.hosts: `tunixctl train` gives this machine's devices to one trainer. Set it "
                 "to 1, or start each host of the slice with `tunixctl serve`."
+            )
+        if not config.needs_sampler:
+            return self._trainer_alone(
+                wanted.trainer if isinstance(wanted, DeviceSplit) else self._count
             )
         if self._machine.platform == "cuda" and not self._is_embedded:
             raise InputError(
@@ -191,6 +196,17 @@ class _Chooser:
     def _teacher_bytes(self, teacher: ModelConfig, units: int) -> float:
         devices = units * self._machine.devices_per_unit
         return teacher_bytes(self._config, teacher, devices, self._budget.precision)
+
+    def _trainer_alone(self, count: int) -> DeviceLayout:
+        machine, budget = self._machine, self._budget
+        self._check_enough(count)
+        own = machine.units[:count]
+        mesh = trainer_mesh(self._config, self._model, count * machine.devices_per_unit)
+        budget.check(
+            "the trainer", budget.trainer_holds(mesh, publishes=False), self._capacity(own)
+        )
+        summary = f"{machine.describe(count)} for the trainer, as nothing is sampled"
+        return DeviceLayout(summary, self._given(own))
 
     def _best(self) -> DeviceLayout:
         """Half each. Failing that, more for the trainer, and failing that, both on all devices."""

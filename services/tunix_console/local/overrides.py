@@ -15,6 +15,7 @@ import pydantic
 from tunix_common.config import RunConfig
 from tunix_common.config.syntax import Document, parse_value
 from tunix_common.errors import InputError
+from tunix_common.models.hub import STARTING_MODEL, origin_of
 
 OVERRIDES_FILE = "overrides.json"
 
@@ -91,7 +92,8 @@ def _file_says(value: Any, override: str) -> str:
 
 def _with_absolute_paths(override: str, config: RunConfig) -> str:
     """A path in an override is relative to the working directory, which the next start may not share."""
-    settings = config.model_dump_json()
+    origin = origin_of(config.run_dir / STARTING_MODEL)
+    settings = config.model_dump_json() + json.dumps(origin and str(origin), ensure_ascii=False)
 
     def absolute(value: Any) -> Any:
         if isinstance(value, dict):

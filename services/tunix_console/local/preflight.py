@@ -23,11 +23,13 @@ from tunix_common.config.pipeline import ApiConfig, Sampling
 from tunix_common.environments import TaskEnvironment, ToolEnvironment
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
-from tunix_common.models.hub import model_folder, read_chat_templates, weight_files
+from tunix_common.models.hub import model_folder, origin_of, read_chat_templates, weight_files
 from tunix_common.models.teacher import about_the_teacher, check_teacher, teacher_folder
 from tunix_common.protos.environment_pb2 import Outcome
 from tunix_common.terminal import printable
 from tunix_common.user_code.loading import load_object
+from tunix_console.local.demonstrations import check_demonstrations
+from tunix_console.local.run_folder import has_started_with
 from tunix_environment.loading import load_environment
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_rollout.scoring.judges import FunctionJudge
@@ -40,15 +42,17 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
     Returns a digest of each source of tasks, by which a resumed run notices that they have changed.
     """
     check_algorithm(config)
-    digests = {}
+    digests, shown = {}, {}
     for environment in config.environments:
         check_code(environment)
-        for key in ("tasks", "eval_tasks"):
-            if getattr(environment, key):
-                tasks = open_source(config, environment, key)
-                notes = check_prompt(environment, key, tasks[0])
-                digests[f"the {key} of {environment.name}"] = tasks.digest
-                say(f"{environment.name}: {_describe(tasks, key, notes)}")
+        for key in config.sources_of(environment):
+            tasks, label = open_source(config, environment, key), f"the {key} of {environment.name}"
+            digests[label] = tasks.digest
+            notes = check_prompt(environment, key, tasks[0])
+            say(f"{environment.name}: {_describe(tasks, key, notes)}")
+            if key == "demonstrations" and not has_started_with(config, label, tasks.digest):
+                shown[environment.name] = tasks
+        warn_of_unplayed_tasks(config, environment, say)
     _check_scorers(config, say)
     if api := config.eval.api:
         say(f"Model: {api.model} at {api.url}")
@@ -57,8 +61,12 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
     folder = model_folder(config.model)
     read_model_config(folder)
     check_text_files(config, folder, say)
-    check_installed(config)
-    say(f"Model: {config.model}")
+    for name, demonstrations in shown.items():
+        check_demonstrations(config, config.environment(name), demonstrations, say)
+    if config.needs_sampler:
+        check_installed(config)
+    origin = origin_of(folder)
+    say(f"Model: {config.model}" + (f", copied from {origin} when its run began" if origin else ""))
     check_weights(model_folder(config.model, weights=True))
     return digests
 
@@ -90,6 +98,16 @@ async def _check_api(api: ApiConfig, sampling: Sampling, section: str = "eval.ap
         await client.check(sampling)
 
 
+def warn_of_unplayed_tasks(
+    config: RunConfig, environment: EnvironmentConfig, say: Callable[[str], None]
+) -> None:
+    if config.is_supervised and environment.tasks and config.train.steps != 0:
+        say(
+            f"warning: the `tasks` of {environment.name} are not played, since `algorithm: sft` "
+            "learns only from demonstrations. For RL, name this run's folder as a later run's `model`."
+        )
+
+
 def check_algorithm(config: RunConfig) -> None:
     algorithm = algorithm_of(config.train)
     algorithm.check()
@@ -104,6 +122,9 @@ def check_text_files(config: RunConfig, folder: Path, say: Callable[[str], None]
 
 
 def _describe(tasks: Tasks, key: str, notes: list[str]) -> str:
+    if key == "demonstrations":
+        counted = f"{len(tasks):,} demonstration{'s' if len(tasks) > 1 else ''}"
+        return f"{counted} ({'; '.join(tasks.notes)})" if tasks.notes else counted
     columns = list(json.loads(tasks[0]))
     if len(columns) > 8:
         columns = [*columns[:8], "..."]
@@ -161,10 +182,9 @@ def check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[st
 
     Returns notes on how the task is read, where the user may have meant something else.
     """
-    if not environment.cls or load_object(environment.cls) not in (
-        TaskEnvironment,
-        ToolEnvironment,
-    ):
+    if key == "demonstrations" or not environment.cls:
+        return []
+    if load_object(environment.cls) not in (TaskEnvironment, ToolEnvironment):
         return []
     try:
         agent = AgentAdapter(environment, load_agent(environment), task, Outcome(json=task), False)

@@ -63,7 +63,7 @@ def set_aside(config: RunConfig, run_file: Path) -> Path | None:
     sources = [
         s
         for e in config.environments
-        for s in (e.tasks, e.eval_tasks)
+        for s in (e.tasks, e.demonstrations, e.eval_tasks)
         if s and (s.file or s.harbor)
     ]
     needed = [run_file.resolve(), Path.cwd(), config.model, *sources, *_code_files(config)]
@@ -129,6 +129,16 @@ def _find(config: RunConfig, step: int, logged: str) -> str | None:
         return next((f for f in (moved, logged) if (open_folder(f) / str(step)).exists()), None)
     except Exception as error:  # A bucket's client has errors of its own.
         raise InputError(f"The checkpoints in {logged} cannot be listed: {error}") from error
+
+
+def has_started_with(config: RunConfig, source: str, digest: str) -> bool:
+    """Whether the run's last start had these rows in this source, and would have rendered them alike."""
+    then, now = recorded_settings(config.run_dir), keys_of(config)
+    if any(then.get(key) != now[key] for key in ("model", "rollout", "environments")):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        return bool(json.loads((config.run_dir / SOURCES_FILE).read_bytes()).get(source) == digest)
+    return False
 
 
 def report_changes(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -122,10 +123,17 @@ class Progress:
         )
         if forks := line.get("counts", {}).get("forks"):
             totals += f", {_counted(forks, 'fork')}"
-        kl = f"KL from the teacher {line['teacher_kl']:.3g}, " if "teacher_kl" in line else ""
+        if self._config.is_supervised:
+            shown = _counted(line["episodes"], "demonstration")
+            figures = f"loss {line.get('loss', math.nan):.3f}, {shown}"
+        else:
+            kl = f"KL from the teacher {line['teacher_kl']:.3g}, " if "teacher_kl" in line else ""
+            figures = (
+                f"reward {line['reward']:.2f}, {kl}{line['episodes']} episodes, "
+                f"staleness {line['staleness_max']}"
+            )
         self._say(
-            f"step {line['step']}{of}: reward {line['reward']:.2f}, {kl}{line['episodes']} episodes, "
-            f"staleness {line['staleness_max']}, trainer {line['trainer_busy']:.0%} busy{cut_off}"
+            f"step {line['step']}{of}: {figures}, trainer {line['trainer_busy']:.0%} busy{cut_off}"
             f"{totals}"
         )
         self._name_new_causes(troubles)
@@ -137,6 +145,8 @@ class Progress:
         self._name_ignored_settings(line.get("counts", {}))
         if line["skipped_updates"]:
             self.warn("the gradient was not finite, so this step left the weights as they were.")
+        if self._config.is_supervised:  # Nothing was sampled, and nothing was rewarded.
+            return
         if not self._gap_checked and "logprob_gap" in line and line["staleness_max"] == 0:
             self._gap_checked = True
             self._say(

@@ -97,6 +97,20 @@ class Chat:
         # A reply that stopped by itself has ended its own turn.
         return tokens[1:] if reply_stopped and tokens and tokens[0] in self.stop_tokens else tokens
 
+    def reply(self, message: Message, call_format: str | None, has_tools: bool) -> list[int]:
+        """The tokens in which the model would write this message, up to its `end_token`."""
+        template = self._for_tools if has_tools else self._plain
+        return self._encode(template.reply(self._escaped([message])[0], call_format))
+
+    @cached_property
+    def end_token(self) -> int:
+        """The stop token with which the chat template ends a reply."""
+        usual = [*_tokenize(self._backend, self._plain.end_of_turn), self._tokenizer.eos_token_id]
+        for token in [*usual, *self.stop_tokens]:
+            if token in self.stop_tokens:
+                return int(token)
+        raise InputError("the model has no token that ends a reply")
+
     def opens_thought(self, prompt: Sequence[int]) -> bool:
         """Whether these tokens end with an opening think tag, as QwQ's prompts do."""
         return self._may_think and self.decode(prompt[-_TAIL_TOKENS:]).rstrip().endswith(THINK)

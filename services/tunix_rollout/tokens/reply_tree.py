@@ -328,6 +328,15 @@ class ReplyTree:
                 stored.messages_json = to_json(reply.prompt)
 
 
+def write_tools(episode: Episode, tree: Replies) -> None:
+    """Stores the schemas that the last reply was shown, and those of any segment that had others."""
+    last = tree.replies[-1].segment.tools if tree.replies else []
+    episode.tools_json = to_json(last) if last else ""
+    for node, reply in zip(tree.replies, episode.replies, strict=False):
+        if node.segment.tools != last:
+            episode.segments[reply.segment].tools_json = to_json(node.segment.tools)
+
+
 def cut_at_stop(text: str, dropped: Sequence[str], kept: Sequence[str]) -> tuple[str, str]:
     """The text up to its first stop, and that stop. Without one, all of it and nothing.
 

@@ -57,6 +57,21 @@ class ChatTemplate:
         fitted = self._fitted(messages, at_start=False)
         return self._render([*_STAND_IN, *fitted]).partition(_REPLY)[2]
 
+    def reply(self, message: Message, call_format: str | None) -> str:
+        """What the model writes for this message of its own: its content, and then its calls.
+
+        They are spelt as the template spells them, if it can, and `call_format` is its own.
+        """
+        content, calls = message["content"], message.get("tool_calls")
+        if not calls:
+            return str(content)
+        if call_format == self.call_format and self._shows_calls(len(calls), has_text=True):
+            marked = {"role": "assistant", "content": _REPLY, "tool_calls": calls}
+            spelt = self._render([_USER, marked], add_generation_prompt=False).partition(_REPLY)[2]
+            if spelt.endswith(self.end_of_turn) and (spelt := spelt.removesuffix(self.end_of_turn)):
+                return f"{content}{spelt}" if content[-1:].strip() else content + spelt.lstrip()
+        return str(self._with_calls_as_text(message, call_format)["content"])
+
     @cached_property
     def end_of_turn(self) -> str:
         """What follows a reply."""
@@ -74,7 +89,7 @@ class ChatTemplate:
             message = self._in_known_role(message, is_first=at_start and not fitted)
             calls = message.get("tool_calls")
             if calls and not self._shows_calls(len(calls), bool(message["content"])):
-                message = self._with_calls_as_text(message)
+                message = self._with_calls_as_text(message, self.call_format)
             if self._must_alternate and fitted and fitted[-1]["role"] == message["role"]:
                 joined = f"{fitted.pop()['content']}\n\n{message['content']}"
                 message = message | {"content": joined}
@@ -98,8 +113,8 @@ class ChatTemplate:
         label = "Tool result: " if role == "tool" else ""
         return {"role": "user", "content": f"{label}{message['content']}"}
 
-    def _with_calls_as_text(self, message: Message) -> Message:
-        write = FORMATS[self.call_format or DEFAULT_FORMAT].write
+    def _with_calls_as_text(self, message: Message, call_format: str | None) -> Message:
+        write = FORMATS[call_format or DEFAULT_FORMAT].write
         functions = [call["function"] for call in message["tool_calls"]]
         calls = [write(function["name"], function["arguments"]) for function in functions]
         return {"role": "assistant", "content": "\n".join([message["content"], *calls]).lstrip()}
