@@ -17,11 +17,12 @@ def make_mix(weights, started=(), sizes=(10, 10, 10), seed=0, epochs=None):
     train = {"steps": 1, "epochs": epochs}
     config = RunConfig(model="a/b", run_dir="r", seed=seed, environments=environments, train=train)
     tasks = {e["name"]: range(size) for e, size in zip(environments, sizes, strict=False)}
-    return Mix(config, tasks, dict(started))
+    return Mix(config, tasks, dict(started), places=dict(started))
 
 
 def draw(mix, count):
-    return [mix.next() for _ in range(count)]
+    places = [mix.next() for _ in range(count)]
+    return [(name, mix.orders[name].task_at(place)) for name, place in places]
 
 
 def shares(drawn):

@@ -34,7 +34,7 @@ class HandBroker:
         buckets = buckets or [Bucket(rows=1, length=top, targets=4 * top)]
         hello = TrainerHello(trainer="t", buckets=buckets, **hello)
         self._hear(self._trainer, TrainRequest(hello=hello))
-        self.to_trainer.clear()
+        assert self.to_trainer.pop(0).HasField("welcome")
         status = WorkerStatus(worker="w", capacity=10_000, scorers=config.scorers)
         self._hear(self._worker, CollectRequest(status=status))
 

@@ -27,3 +27,15 @@ class UnpaidEcho(Echo):
     def _step_impl(self, action):
         result = super()._step_impl(action)
         return EnvStepResult(result.observation, 0.0, result.done)
+
+
+class HalfHopeless(BaseTaskEnv):
+    """Of every four tasks, one takes any reply, one none, and two only a single character."""
+
+    def _initial_observation(self):
+        return "?"
+
+    def _step_impl(self, action):
+        has_letter = action in ("a", "b", "c", "?")
+        passes = (True, False, has_letter, has_letter)[self.task["id"] % 4]
+        return EnvStepResult("", float(passes), True)

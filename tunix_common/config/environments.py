@@ -111,6 +111,8 @@ class EnvironmentConfig(Section):
     judge: Annotated[str | RubricConfig | None, BeforeValidator(_function_or_rubric)] = None
     """[Scores a group's episodes together](judges.md), and adds to their rewards: a function, as in
     `judge.py:rank`, or a model behind an OpenAI-compatible API, with the keys below."""
+    draw: Literal["evenly", "by_success"] = "evenly"
+    """`by_success` [plays a task less often](tasks.md#drawing-by-success) if its rewards are equal."""
     weight: PositiveFloat = 1
     """Its share of the groups, relative to the other environments."""
     rollout: EnvironmentLimits = EnvironmentLimits()

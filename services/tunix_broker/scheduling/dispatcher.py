@@ -11,6 +11,7 @@ from tunix_broker.scheduling.owed_tasks import OwedTasks
 from tunix_broker.scheduling.scoring import apply_scores
 from tunix_broker.scheduling.stop_rules import MAX_FAILED_GROUPS, FailedGroups, FilteredGroups
 from tunix_broker.scheduling.suspects import Suspects
+from tunix_broker.store.database import digest
 from tunix_broker.store.episodes import read_episode
 from tunix_broker.store.records import Group, Row
 from tunix_broker.store.run_store import RunStore
@@ -59,7 +60,7 @@ class Dispatcher:
         self.leases = Leases(config.pipeline.lease_timeout, running)
         self.suspects = Suspects(self.leases)
         self.owed = OwedTasks(store, running)
-        self.mix = Mix(config, inputs.tasks, store.groups_started())
+        self.mix = _resumed_mix(config, store, inputs)
         self.evaluations = Evaluations(config, store, inputs.eval_tasks, running)
         self.filtered = FilteredGroups(config)
         self._failures = FailedGroups()
@@ -137,18 +138,19 @@ class Dispatcher:
         repeats = None
         if owed := self.owed.first(self._playable_environments):
             environment, repeats = owed
-            task = self.mix.task_at(environment, repeats)
+            place = repeats
         else:
-            environment, task = self.mix.next()
+            environment, place = self.mix.next()
         version, due = self._admission.start(self._next_id)
         return Group(
             self._next_id,
             environment,
-            task,
+            self.mix.orders[environment].task_at(place),
             seed=zlib.crc32(f"{self._config.seed} {self._next_id}".encode()) >> 1,
             size=self._config.rollout.group_size,
             version=version,
             due=due,
+            place=place,
             repeats=repeats,
         )
 
@@ -235,6 +237,10 @@ class Dispatcher:
 
     def _grade(self, group: Group, by_index: dict[int, float]) -> None:
         rewards = list(by_index.values())
+        order = self.mix.orders.get(group.environment)
+        # A resumed run's task file may have been edited since the group began.
+        if order and group.place is not None and order.task_at(group.place) == group.task_json:
+            order.record(group.place, rewards)
         episodes = []
         if self._algorithm.reads_episodes:
             graded = [row for row in self._store.outcomes(group.id) if row["idx"] in by_index]
@@ -258,6 +264,17 @@ class Dispatcher:
             return None
         self.owed.run_stopped(since=streak.first)
         return streak.explanation
+
+
+def _resumed_mix(config: RunConfig, store: RunStore, inputs: Inputs) -> Mix:
+    """Orders that go by success hear again how each group ended, unless its task has changed."""
+    mix = Mix(config, inputs.tasks, store.groups_started(), store.next_places())
+    for name, order in mix.orders.items():
+        if config.environment(name).draw == "by_success":
+            for place, task, rewards in store.drawn_tasks(name):
+                if digest(order.task_at(place).encode()) == task:
+                    order.record(place, rewards)
+    return mix
 
 
 def _withdrawn(running: Sequence[Group], inputs: Inputs) -> set[int]:

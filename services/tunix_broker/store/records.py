@@ -25,6 +25,8 @@ class Group:
     """For a training group: the last step that it may train in."""
     evaluation: int | None = None
     """For an evaluation group: the step after which its evaluation began."""
+    place: int | None = None
+    """For a training group: its task's place in its environment's order. Format 1 kept none."""
     repeats: int | None = None
     """If it plays a failed group's task again: that task's place in its environment's order."""
     is_scored: bool = False

@@ -4,9 +4,10 @@ These are the reads and writes that training depends on. Queries that only serve
 are in `reports`. Writes gather in a transaction, and no peer is told of one before `commit`.
 """
 
+import itertools
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from tunix_common.protos.episode_pb2 import Episode, Reply, Span
 from tunix_common.rpc.arrays import unpack_ints
 
 _GROUP_FIELDS = (
-    *("id", "environment", "seed", "size", "version"),
+    *("id", "environment", "place", "seed", "size", "version"),
     *("due", "evaluation", "repeats", "is_scored", "lease", "worker"),
 )
 
@@ -161,14 +162,33 @@ class RunStore:
                    WHERE evaluation IS ? AND repeats IS NULL GROUP BY environment"""
         return {row[0]: row[1] for row in self.db.rows(query, evaluation)}
 
+    def next_places(self) -> dict[str, int]:
+        """Where each environment is in the order of its tasks."""
+        query = """SELECT environment, coalesce(max(place) + 1, count(*)) FROM groups
+                   WHERE evaluation IS NULL AND repeats IS NULL GROUP BY environment"""
+        return {row[0]: row[1] for row in self.db.rows(query)}
+
+    def drawn_tasks(self, environment: str) -> Iterator[tuple[int, str, list[float]]]:
+        """Each training group's place, its task's digest and its rewards, in the order of their ends.
+
+        One that has failed, or is still under way, has no rewards.
+        """
+        query = """SELECT groups.id, place, task, reward FROM groups LEFT JOIN episodes
+                   ON group_id = groups.id AND state IN ('finished', 'joined', 'filtered')
+                   WHERE environment = ? AND place IS NOT NULL
+                   ORDER BY groups.ended, groups.id, idx"""
+        rows = self.db.execute(query, environment)
+        for (_, place, task), episodes in itertools.groupby(rows, lambda row: row[:3]):
+            yield place, task, [row["reward"] for row in episodes if row["reward"] is not None]
+
     # Tasks to be played again, each as its environment and its place in that one's order
 
     def owe_task(self, group: int) -> None:
-        """Owes the task of this training group."""
+        """Owes the task of this training group. In format 1, the nth group had place n."""
         earlier = """SELECT count(*) FROM groups WHERE id < failed.id AND evaluation IS NULL
                      AND environment = failed.environment AND repeats IS NULL"""
         statement = f"""INSERT OR IGNORE INTO owed_tasks
-                        SELECT environment, coalesce(repeats, ({earlier}))
+                        SELECT environment, coalesce(place, ({earlier}))
                         FROM groups AS failed WHERE id = ?"""
         self.db.execute(statement, group)
 

@@ -20,14 +20,16 @@ ALTER TABLE episodes ADD COLUMN reply_advantages TEXT;
 -- It counts in its step's figures, but neither in the loss nor in the denominator.
 ALTER TABLE episodes ADD COLUMN left_out INTEGER NOT NULL DEFAULT 0;
 
--- An environment's tasks are played in a fixed order, and its nth training group has place n in it.
+-- An environment's tasks come in a fixed order, of which `draw: by_success` skips some places.
+-- This is NULL in evaluations, and in format 1, where the nth training group had place n.
+ALTER TABLE groups ADD COLUMN place INTEGER;
 -- These are the places whose groups failed in what stopped the run, and are still to be played again.
 CREATE TABLE owed_tasks (
     environment TEXT NOT NULL,
     place INTEGER NOT NULL,
     PRIMARY KEY (environment, place)
 );
-ALTER TABLE groups ADD COLUMN repeats INTEGER;  -- the place that it plays again; it has none of its own
+ALTER TABLE groups ADD COLUMN repeats INTEGER;  -- its place, if an earlier group had that too
 
 -- A group that a judge or a teacher scores has the state `scoring` once its episodes are stored. They may
 -- yet gain a reward or become errors, so the metrics count them when the group ends.
