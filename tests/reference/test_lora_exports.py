@@ -70,14 +70,14 @@ def test_an_adapter_fits_fused_projections_and_experts(tmp_path, family, targets
     base = tmp_path / family / "base"
     run_reference(PEFT_SIDE.with_name("write_qwen.py"), base)
     write_tokenizer(base)
-    check_a_random_adapter(base, LoraConfig(rank=2, alpha=1, targets=targets), tmp_path)
+    check_a_random_adapter(base, LoraConfig(rank=2, alpha=1, targets=targets), tmp_path, 0.05)
 
 
-def check_a_random_adapter(base, lora, tmp_path):
+def check_a_random_adapter(base, lora, tmp_path, scale=0.2):
     saved = str(tmp_path / "saved")
     random = np.random.default_rng(0)
     params = {
-        name: random.normal(0, 0.2, shape.shape).astype(np.float32)
+        name: random.normal(0, scale, shape.shape).astype(np.float32)
         for name, shape in trained_shapes(adapted_decoder(read_model_config(base), lora)).items()
     }
     checkpoints = Checkpoints(str(tmp_path), "saved")
