@@ -129,6 +129,7 @@ def _command(name: str, command: Any) -> str:
         meaning = (parameter.help or choices) + (f" Default: {parameter.default}." if shown else "")
         rows.append(f"| `{_cell(label)}` | {_cell(meaning)} |")
     lines = [f"## {name}\n", f"`{' '.join(usage)}`\n", inspect.cleandoc(command.help) + "\n"]
+    lines.append(f"Example: `{command.epilog.removeprefix('Example: ')}`\n")
     return "\n".join([*lines, "| Argument | Meaning |", "|---|---|", *rows, ""])
 
 

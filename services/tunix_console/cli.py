@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -33,23 +34,38 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(init.init)
-app.command()(play.play)
-app.command()(train.train)
-app.command("eval")(train.evaluate)
-app.command()(serve.serve)
-app.command()(status.status)
-app.command()(dashboard.dashboard)
-app.command()(episodes.episodes)
-app.command()(trace.trace)
-app.command()(profile.profile)
-app.command()(chat.chat)
-app.command()(export.export)
-app.command()(replay.replay)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
-app.command()(manifests.manifests)
-app.command()(check_env.check_env)
+# By the heading under which `--help` lists them: each command, and an example of its arguments.
+_COMMANDS: dict[str, list[tuple[Callable[..., None], str]]] = {
+    "Start and train": [
+        (init.init, "init my-project"),
+        (play.play, "play run.yaml --task 3"),
+        (train.train, "train run.yaml train.steps=20 train.learning_rate=1e-5"),
+        (train.evaluate, "eval runs/first --step best"),
+    ],
+    "Watch a run": [
+        (status.status, "status runs/first --watch"),
+        (dashboard.dashboard, "dashboard runs/first"),
+        (episodes.episodes, "episodes runs/first --split eval --last 3"),
+        (trace.trace, "trace runs/first run.pftrace"),
+        (profile.profile, "profile runs/first --service sampler"),
+    ],
+    "Use the result": [
+        (chat.chat, "chat runs/first --step best"),
+        (export.export, "export runs/first my-model --step best --dtype bfloat16"),
+        (replay.replay, "replay runs/first --from 0 --step 5 --output model-5"),
+    ],
+    "Scale up": [
+        (plan.plan, "plan run.yaml --tpu v6e-16"),
+        (doctor.doctor, "doctor run.yaml"),
+        (manifests.manifests, "manifests run.yaml | kubectl apply -f -"),
+        (serve.serve, "serve sampler run.yaml --listen 0.0.0.0:7402"),
+        (check_env.check_env, "check-env localhost:7500"),
+    ],
+}
+for _heading, _commands in _COMMANDS.items():
+    for _function, _example in _commands:
+        _name, _epilog = _example.split()[0], f"Example: tunixctl {_example}"
+        app.command(_name, epilog=_epilog, rich_help_panel=_heading)(_function)
 
 
 def _print_version(wanted: bool) -> None:

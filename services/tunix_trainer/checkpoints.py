@@ -4,6 +4,7 @@ A trainer writes only into a folder named for itself, so no two ever write to on
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -13,9 +14,10 @@ from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
-from tunix_common.cloud_storage import open_folder, prepare_folder
+from tunix_common.cloud_storage import explaining, is_in_bucket, open_folder, prepare_folder
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.models.hub import split_commit
@@ -153,6 +155,19 @@ class Checkpoints:
             ) from error
 
 
+def complete_checkpoints(folder: str) -> list[tuple[int, str]]:
+    """Those in a `checkpoint_dir`, oldest first: each one's step, and its trainer's folder."""
+    with explaining(f"{folder} cannot be read", folder, "objectViewer"):
+        found = sorted(
+            (int(path.name), str(path.parent))
+            for path in open_folder(folder).glob("*/*")
+            if path.name.isdigit() and ocp.utils.is_checkpoint_finalized(path)
+        )
+    if not found:
+        raise InputError(f"{folder} holds no complete checkpoint.")
+    return found
+
+
 def read_params(folder: str, step: int, shapes: dict[str, Any]) -> dict[str, np.ndarray]:
     """Reads these parameters of a checkpoint into the host's memory. It changes no file."""
     arguments = ocp.args.PyTreeRestore(
@@ -161,9 +176,42 @@ def read_params(folder: str, step: int, shapes: dict[str, Any]) -> dict[str, np.
         partial_restore=True,
     )
     path = open_folder(folder) / str(step) / "params"
+    with _explaining_damage(folder, step), _reading():
+        return dict(ocp.PyTreeCheckpointer().restore(path, args=arguments))
+
+
+def copy_param(folder: str, step: int, name: str, target: np.ndarray) -> None:
+    """Reads a parameter into `target`, one stored chunk at a time.
+
+    Orbax reads only whole arrays, and a mixture's experts are tens of GB each. So this opens the array
+    in TensorStore, as Orbax's guide to its format does.
+    """
+    path = open_folder(folder) / str(step) / "params"
+    place: Any = (
+        f"{path}/" if is_in_bucket(folder) else {"driver": "file", "path": f"{path.resolve()}/"}
+    )
+    with _explaining_damage(folder, step):
+        if not path.exists():
+            raise FileNotFoundError(path)
+        if (path / "manifest.ocdbt").exists():
+            place = {"driver": "ocdbt", "base": place}
+        spec = {"driver": "zarr", "kvstore": place, "path": name, "fill_missing_data_reads": False}
+        stored = tensorstore.open(spec, read=True).result()
+        if stored.shape != target.shape:
+            raise ValueError(f"{name} has the shape {stored.shape}, and not {target.shape}")
+        chunks: Any = stored.chunk_layout.read_chunk.shape
+        ranges = (
+            [slice(start, min(start + chunk, size)) for start in range(0, size, chunk)]
+            for size, chunk in zip(stored.shape, chunks, strict=True)
+        )
+        for box in itertools.product(*ranges):
+            target[box] = stored[box].read().result()
+
+
+@contextlib.contextmanager
+def _explaining_damage(folder: str, step: int) -> Iterator[None]:
     try:
-        with _reading():
-            return dict(ocp.PyTreeCheckpointer().restore(path, args=arguments))
+        yield
     except FileNotFoundError as error:
         raise InputError(f"The checkpoint of step {step} is not in {folder}.") from error
     except Exception as error:

@@ -2,21 +2,23 @@
 
 `model` is what the run started from. It supplies the configuration and the tokenizer, and after a
 LoRA run the weights that the adapter changes.
+
+The tensors pass from the checkpoint to the files a few at a time, so the memory that an export takes
+does not grow with the model.
 """
 
+import functools
 import json
 import math
 import shutil
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
-import psutil
 from safetensors.numpy import save_file
 
-from tunix_common.cloud_storage import explaining, open_folder
 from tunix_common.config.lora import LoraConfig
 from tunix_common.errors import InputError
 from tunix_common.models.adapters import Merged
@@ -31,40 +33,56 @@ from tunix_common.models.hub import (
 from tunix_common.models.tensors import (
     StoredTensors,
     as_published,
+    tensor_places,
     tensor_shapes,
     transpose_layers,
-    unstack,
 )
-from tunix_trainer.checkpoints import read_params
+from tunix_trainer.checkpoints import copy_param
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 from tunix_trainer.peft_format import peft_adapter
 
-# The settings and the tensors of each kind of export.
-_MODEL = "config.json", "model.safetensors"
-_ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+# A larger model is written as several files, each of which is in memory while it is written.
+_FILE_BYTES = 2 * 10**9
+# A parameter stacks the tensors of all layers. One that is larger than this waits on disk.
+_PARAM_BYTES = 10**9
+# A tensor in the files joins at most this many of ours: queries, keys and values.
+_PARAMS_AT_ONCE = 3
+_WRITTEN = ["config.json", "adapter_config.json", "*model*.safetensors", "*.safetensors.index.json"]
 
 
 def export(
-    model: str, checkpoint_dir: str, step: int, target: Path, lora: LoraConfig | None = None
+    model: str,
+    checkpoint_dir: str,
+    step: int,
+    target: Path,
+    lora: LoraConfig | None = None,
+    dtype: str = "float32",
 ) -> None:
+    _check_room(read_model_config(model_folder(model)), target, dtype)
     source = model_folder(model, weights=lora is not None)
     config = read_model_config(source)
-    _check_room(config, target)
-    tensors = _read_trained(checkpoint_dir, step, config, lora)
-    if lora:
-        tensors = Merged(StoredTensors(source, config), dict(tensors), lora).items()
-    # A few small steps change less than bfloat16 can hold, so the master weights go out as they are.
-    keys = read_config(source) | {"dtype": "float32", "torch_dtype": "float32"}
-    _write(source, target, _MODEL, keys, as_published(tensors, config))
+    tensors: Mapping[str, np.ndarray]
+    if lora:  # Rounded only after the sum.
+        adapter = dict(TrainedTensors(checkpoint_dir, step, config, lora))
+        tensors = Merged(StoredTensors(source, config), adapter, lora)
+    else:
+        tensors = TrainedTensors(checkpoint_dir, step, config, None, dtype, scratch=target)
+    keys = read_config(source) | {"dtype": dtype, "torch_dtype": dtype}
+    _write(source, target, keys, _in_files(as_published(tensors, config), dtype))
 
 
 def export_adapter(
-    model: str, checkpoint_dir: str, step: int, target: Path, lora: LoraConfig
+    model: str,
+    checkpoint_dir: str,
+    step: int,
+    target: Path,
+    lora: LoraConfig,
+    dtype: str = "float32",
 ) -> None:
     source = model_folder(model)
     config = read_model_config(source)
     tensors, adapted = peft_adapter(
-        trained_tensors(checkpoint_dir, step, config, lora), config, lora
+        TrainedTensors(checkpoint_dir, step, config, lora), config, lora
     )
     # As a causal model, Gemma 3 keeps its vision model, and has its text model a level down.
     sees = json.loads((source / "config.json").read_bytes())["model_type"] == "gemma3"
@@ -80,7 +98,8 @@ def export_adapter(
         "exclude_modules": r".*vision_tower\..*" if sees else None,
         "inference_mode": True,
     }
-    _write(source, target, _ADAPTER, keys, tensors)
+    file = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
+    _write(source, target, keys, [file], prefix="adapter_")
 
 
 def copy_text_files(source: Path, target: Path) -> None:
@@ -96,66 +115,119 @@ def copy_text_files(source: Path, target: Path) -> None:
             shutil.copyfile(path, copy)
 
 
-def trained_tensors(
-    checkpoint_dir: str, step: int, config: ModelConfig, lora: LoraConfig | None
-) -> Mapping[str, np.ndarray]:
-    """What training has changed, under Hugging Face's names: the model, or with LoRA its adapter."""
-    return dict(_read_trained(checkpoint_dir, step, config, lora))
+class TrainedTensors(Mapping[str, np.ndarray]):
+    """What training has changed, under Hugging Face's names: the model, or with LoRA its adapter.
+
+    Each is read from the checkpoint when it is asked for, which is quick in the mapping's own order.
+    """
+
+    def __init__(
+        self,
+        checkpoint_dir: str,
+        step: int,
+        config: ModelConfig,
+        lora: LoraConfig | None,
+        dtype: str = "float32",
+        scratch: Path | None = None,
+    ) -> None:
+        shapes = trained_shapes(adapted_decoder(config, lora))
+        self._places = {
+            name: (param, place)
+            for param in shapes
+            for name, place in tensor_places(param, config).items()
+        }
+
+        @functools.lru_cache(_PARAMS_AT_ONCE)
+        def read(param: str) -> np.ndarray:
+            array = _empty(shapes[param].shape, dtype, scratch)
+            copy_param(checkpoint_dir, step, param, array)
+            return transpose_layers({param: array})[param]
+
+        self._read = read
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        param, place = self._places[name]
+        array = self._read(param)
+        return np.array(array if place is None else array[place], order="C")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
-def _read_trained(
-    checkpoint_dir: str, step: int, config: ModelConfig, lora: LoraConfig | None
-) -> Iterable[tuple[str, np.ndarray]]:
-    # One parameter at a time, or the whole model would be in memory twice while it is transposed.
-    for name, shape in trained_shapes(adapted_decoder(config, lora)).items():
-        parts = unstack(transpose_layers(read_params(checkpoint_dir, step, {name: shape})), config)
-        yield from ((part, np.ascontiguousarray(tensor)) for part, tensor in parts.items())
+def _empty(shape: tuple[int, ...], dtype: str, scratch: Path | None) -> np.ndarray:
+    if scratch is None or math.prod(shape) * np.dtype(dtype).itemsize <= _PARAM_BYTES:
+        return np.empty(shape, dtype)
+    with tempfile.TemporaryFile(dir=scratch) as file:  # Its space is freed with the array.
+        return np.memmap(file, dtype, "w+", shape=shape)
 
 
-def _check_room(config: ModelConfig, target: Path) -> None:
+def _check_room(config: ModelConfig, target: Path, dtype: str) -> None:
     """Refuses before the download, which for a large model takes long."""
-    needed = 4 * sum(map(math.prod, tensor_shapes(config).values()))
+    size = np.dtype(dtype).itemsize
+    needed = size * sum(map(math.prod, tensor_shapes(config).values()))
+    params = (
+        size * math.prod(s.shape) for s in trained_shapes(adapted_decoder(config, None)).values()
+    )
+    # One more than are kept, since the next is read before the oldest goes.
+    needed += sum(sorted(n for n in params if n > _PARAM_BYTES)[-_PARAMS_AT_ONCE - 1 :])
     target.mkdir(parents=True, exist_ok=True)
-    replaced = sum(path.stat().st_size for path in target.glob(_MODEL[1]))
-    if needed > (free := shutil.disk_usage(target).free + replaced):
+    if needed > (free := shutil.disk_usage(target).free):
+        cure = ", or add --dtype bfloat16" if dtype == "float32" else ""
         raise InputError(
-            f"The model takes {needed / 1e9:.1f} GB in float32, and {target} has room for "
-            f"{free / 1e9:.1f}. Choose a folder on another disk."
+            f"Writing the model in {dtype} takes {needed / 1e9:.1f} GB, and {target} has room for "
+            f"{free / 1e9:.1f}. Choose a folder on another disk{cure}."
         )
-    memory = psutil.virtual_memory().total + psutil.swap_memory().total
-    if needed > memory:
-        raise InputError(
-            f"The model takes {needed / 1e9:.1f} GB in float32, and this machine has "
-            f"{memory / 1e9:.1f} GB of memory. Export it on a larger one."
-        )
+
+
+def _in_files(
+    tensors: Iterable[tuple[str, np.ndarray]], dtype: str
+) -> Iterator[dict[str, np.ndarray]]:
+    file: dict[str, np.ndarray] = {}
+    size = 0
+    for name, tensor in tensors:
+        converted = np.ascontiguousarray(tensor, dtype)
+        if file and size + converted.nbytes > _FILE_BYTES:
+            yield file
+            file.clear()
+            size = 0
+        file[name] = converted
+        size += converted.nbytes
+    yield file
 
 
 def _write(
     source: Path,
     target: Path,
-    files: tuple[str, str],
     keys: dict[str, Any],
-    tensors: Mapping[str, np.ndarray],
+    files: Iterable[dict[str, np.ndarray]],
+    prefix: str = "",
 ) -> None:
+    """An earlier export in `target` stays whole until the new one has been read and written."""
     target.mkdir(parents=True, exist_ok=True)
-    copy_text_files(source, target)
-    # transformers would combine what an earlier export of the other kind left here with this one.
-    for name in (*_MODEL, *_ADAPTER):
-        (target / name).unlink(missing_ok=True)
-    (target / files[0]).write_text(json.dumps(keys, indent=2) + "\n")
-    contiguous = {name: np.ascontiguousarray(t, np.float32) for name, t in tensors.items()}
-    save_file(contiguous, target / files[1], metadata={"format": "pt"})
-
-
-def newest_checkpoints(folder: str) -> list[tuple[int, str]]:
-    """Each trainer's latest complete checkpoint, newest first: its step, and its parent folder."""
-    with explaining(f"{folder} cannot be read", folder, "objectViewer"):
-        found = sorted(
-            (int(path.name), str(path.parent))
-            for path in open_folder(folder).glob("*/*")
-            if path.name.isdigit() and ocp.utils.is_checkpoint_finalized(path)
-        )
-    if not found:
-        raise InputError(f"{folder} holds no complete checkpoint.")
-    latest = {trainer: step for step, trainer in found}
-    return sorted(((step, trainer) for trainer, step in latest.items()), reverse=True)
+    with tempfile.TemporaryDirectory(dir=target.absolute(), prefix=".draft-") as drafts:
+        contents, size = [], 0
+        for number, tensors in enumerate(files):
+            save_file(tensors, Path(drafts, str(number)), metadata={"format": "pt"})
+            contents.append(list(tensors))
+            size += sum(tensor.nbytes for tensor in tensors.values())
+        copy_text_files(source, target)
+        # transformers would combine what an earlier export of another kind left here with this one.
+        for path in {path for pattern in _WRITTEN for path in target.glob(pattern)}:
+            path.unlink()
+        settings = target / f"{prefix}config.json"
+        settings.write_text(json.dumps(keys, indent=2) + "\n")
+        index: dict[str, str] = {}
+        for number, names in enumerate(contents):
+            part = f"-{number + 1:05}-of-{len(contents):05}" if len(contents) > 1 else ""
+            file = Path(drafts, str(number)).rename(target / f"{prefix}model{part}.safetensors")
+            shutil.copymode(settings, file)  # safetensors lets only the owner read it.
+            index |= dict.fromkeys(names, file.name)
+    if len(contents) > 1:
+        text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2)
+        (target / "model.safetensors.index.json").write_text(text + "\n")

@@ -237,8 +237,16 @@ class TrainingLoop:
         await self._send(TrainRequest(applied=self._reports[-1]))
         _log.info("applied step %d", close.step)
         await self._offer_weights()
-        if close.step % self._config.train.checkpoint_every == 0:
+        if self._has_checkpoint(close.step):
             await self._begin_save()
+
+    def _has_checkpoint(self, step: int) -> bool:
+        config = self._config
+        intervals = [config.train.checkpoint_every]
+        evaluates = any(environment.eval_tasks for environment in config.environments)
+        if config.train.keep_best and evaluates and config.eval.every:
+            intervals.append(config.eval.every)
+        return any(step % interval == 0 for interval in intervals)
 
     async def _offer_weights(self) -> None:
         """Gives the publisher what it wants of the current version. Call this with `_in_use`."""

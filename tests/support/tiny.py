@@ -74,7 +74,7 @@ def write_model(folder, *, seed=0, scale=0.05, all_bytes=False, template=TEMPLAT
         for name, shape in tensor_shapes(model).items()
     }
     save_file(
-        as_published(tensors.items(), model),
+        {name: np.ascontiguousarray(t, np.float32) for name, t in as_published(tensors, model)},
         folder / "model.safetensors",
         metadata={"format": "pt"},
     )

@@ -40,7 +40,7 @@ class FamilyBench(Bench):
         self._segment_gradient = jax.jit(jax.grad(self._segment_loss))
 
     def published(self, tensors):
-        return as_published(tensors.items(), self.config)
+        return dict(as_published(tensors, self.config))
 
 
 @pytest.mark.parametrize(

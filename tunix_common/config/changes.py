@@ -16,6 +16,7 @@ OPERATIONAL = {
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
+    "train.keep_best",
     "train.checkpoint_dir",
     "train.buckets",
     "train.mesh",

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import difflib
+import tempfile
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,28 @@ def run_dir_of(path: Path, overrides: Sequence[str]) -> Path:
             context = {"folder": path.absolute().parent}
             return TypeAdapter(LocalPath).validate_python(keys.get("run_dir"), context=context)
     return load_run_file(path, overrides).run_dir  # This says what is wrong.
+
+
+@contextlib.contextmanager
+def temporary_run_file(text: str, folder: Path, name: str) -> Iterator[Path]:
+    """For settings that have no file: each service reads one, and finds the user's code beside it.
+
+    An error in the block that names the file says `name` instead.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(
+                tempfile.NamedTemporaryFile(dir=folder, prefix=".run-", suffix=".yaml")
+            )
+        except OSError as error:
+            raise InputError(f"A run file cannot be written in {folder}: {error}") from error
+        path = Path(file.name)
+        path.write_text(text, encoding="utf-8")
+        try:
+            yield path
+        except InputError as error:
+            message = str(error).replace(f"{path}, line 1", name).replace(str(path), name)
+            raise InputError(message) from None
 
 
 def read_run_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], RunConfig]:
@@ -176,8 +199,11 @@ def _suggest(parts: list[str]) -> str:
     beside = [key.removeprefix(parent) for key in known if key.startswith(parent)]
     beside = [key for key in beside if "." not in key]
     elsewhere = sorted((key for key in known if f".{key}".endswith(f".{name}")), key=len)
+    # Initials, as in `lr`.
+    spelt_out = [key for key in beside if "".join(word[0] for word in key.split("_")) == name]
     nearest = (
-        difflib.get_close_matches(name, beside, cutoff=0.85)
+        spelt_out
+        or difflib.get_close_matches(name, beside, cutoff=0.85)
         or elsewhere
         or difflib.get_close_matches(name, beside)
     )

@@ -170,6 +170,8 @@ class TrainConfig(Section):
     """Also write one when this many seconds have passed since the last."""
     keep_checkpoints: PositiveInt | None = 2
     """How many of the latest to keep. With null, all."""
+    keep_best: bool = True
+    """Also write one for each evaluation of `eval.every`, and keep the one that scored best."""
     checkpoint_dir: Location | None = None
     """Where the trainer keeps them: a folder or `gs://`. By default, `RUN_DIR/checkpoints`."""
     buckets: list[PositiveInt] | None = Field(None, min_length=1)

@@ -5,7 +5,8 @@ fused there with others, and a layer's experts may be there one by one.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,24 +119,21 @@ def expert_name(stacked: str, expert: int) -> str:
 
 
 def as_published(
-    tensors: Iterable[tuple[str, np.ndarray]], config: ModelConfig
-) -> dict[str, np.ndarray]:
-    """A model's tensors in float32, in the form in which its family's files hold them.
-
-    They come one by one, so that those which are fused need not be in memory twice.
-    """
-    stored: dict[str, np.ndarray] = {}
+    tensors: Mapping[str, np.ndarray], config: ModelConfig
+) -> Iterator[tuple[str, np.ndarray]]:
+    """A model's tensors, one by one, in the form in which its family's files hold them."""
     sources = _sources(config, config.experts is not None and config.experts.fused_in_files)
-    for name, tensor in tensors:
-        source, tensor = sources[name], np.ascontiguousarray(tensor, np.float32)
-        if source.by_expert:
-            stored |= zip(source.names, tensor, strict=True)
-        elif (first := source.first_output) is None:
-            stored[name] = tensor
+    parts_of = defaultdict(list)
+    for name, source in sources.items():
+        parts_of[source.names[0]].append(name)
+    for stored, parts in parts_of.items():
+        if len(parts) > 1:
+            parts.sort(key=lambda part: sources[part].first_output or 0)
+            yield stored, np.concatenate([tensors[part] for part in parts], axis=-2)
+        elif sources[parts[0]].by_expert:
+            yield from zip(sources[parts[0]].names, tensors[parts[0]], strict=True)
         else:
-            whole = stored.setdefault(source.names[0], np.empty(source.shape, np.float32))
-            whole[..., first : first + tensor.shape[-2], :] = tensor
-    return stored
+            yield stored, tensors[parts[0]]
 
 
 class StoredTensors(Mapping[str, np.ndarray]):

@@ -1,7 +1,7 @@
 """The queries behind metrics, `tunixctl status` and the dashboard. None writes, or reads a body."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Literal
 
 from tunix_broker.store.database import Database
@@ -76,6 +76,15 @@ class Reports:
         query = """SELECT step, json_extract(metrics, '$.reward') AS reward FROM evaluations
                    WHERE metrics IS NOT NULL ORDER BY step"""
         return self._db.rows(query)
+
+    def best_step(self, among: Container[int]) -> int | None:
+        """The one with the highest held-out reward, if any has one. Of equals, the latest."""
+        scores = [
+            (row["reward"], row["step"])
+            for row in self.evaluation_rewards()
+            if row["reward"] is not None and row["step"] in among
+        ]
+        return max(scores)[1] if scores else None
 
     # Times. Each is 0 if the event has not happened.
 

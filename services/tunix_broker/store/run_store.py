@@ -343,13 +343,12 @@ class RunStore:
         query = "SELECT name FROM trainers WHERE folder_id = ? ORDER BY id"
         return self.db.column(query, self.db.folder_id())
 
-    def add_checkpoint(self, step: int, folder: str, keep: int | None) -> None:
-        """Also forgets all but the latest `keep` checkpoints."""
+    def add_checkpoint(self, step: int, folder: str) -> None:
         statement = "INSERT OR REPLACE INTO checkpoints VALUES (?, ?)"
         self.db.execute(statement, step, self.db.portable(folder))
-        if keep:
-            latest = "SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?"
-            self.db.execute(f"DELETE FROM checkpoints WHERE step NOT IN ({latest})", keep)
+
+    def forget_checkpoint(self, step: int) -> None:
+        self.db.execute("DELETE FROM checkpoints WHERE step = ?", step)
 
     def forget_checkpoints(self, after: int) -> None:
         self.db.execute("DELETE FROM checkpoints WHERE step > ?", after)

@@ -36,7 +36,9 @@ class Fencing:
 
         A trainer falls back on the checkpoint before the last if that is missing or damaged.
         """
-        return min([self._trainer_saved, *(c.step for c in self.checkpoints[-2:])])
+        # With `keep_checkpoints: 1` the one before is the best, which may be far too old for that.
+        latest = self.checkpoints[-1 if self._config.train.keep_checkpoints == 1 else -2 :]
+        return min([self._trainer_saved, *(checkpoint.step for checkpoint in latest)])
 
     def why_unfit(self, hello: TrainerHello) -> str | None:
         """Says why this trainer would not compute the run's steps, if so."""
@@ -72,12 +74,21 @@ class Fencing:
             # One that was restored from an earlier checkpoint_dir is logged already, as being there.
             if not checkpoint.folder:
                 folder = f"{self._folder}/{checkpoint.trainer}"
-                keep = self._config.train.keep_checkpoints
-                self._store.add_checkpoint(checkpoint.step, folder, keep)
+                self._store.add_checkpoint(checkpoint.step, folder)
+                for step in self._surplus():
+                    self._store.forget_checkpoint(step)
                 self.checkpoints = self._logged_checkpoints()
         if not owns_checkpoint_dir(self._config):
             trainers = self._store.own_trainers()
         return Retain(step=checkpoint.step, checkpoints=self.checkpoints, trainers=trainers)
+
+    def _surplus(self) -> set[int]:
+        """The checkpoints that are not among the latest, and neither are nor may become the best."""
+        train, steps = self._config.train, [step for step, _ in self._store.checkpoints()]
+        older = set(steps[: -train.keep_checkpoints] if train.keep_checkpoints else [])
+        if train.keep_best:
+            older -= {self._store.reports.best_step(steps), *self._store.open_evaluations()}
+        return older
 
     def _logged_checkpoints(self) -> list[Checkpoint]:
         checkpoints = []

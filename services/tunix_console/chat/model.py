@@ -61,11 +61,11 @@ class LocalModel:
 
     async def _load(self, checkpoint: Checkpoint) -> None:
         """As a trainer's update would arrive: the whole model, or with LoRA its adapter."""
-        from tunix_trainer.export import trained_tensors
+        from tunix_trainer.export import TrainedTensors
 
         model, lora = read_model_config(model_folder(self._config.model)), self._config.train.lora
         step = checkpoint.step
-        tensors = await asyncio.to_thread(trained_tensors, checkpoint.folder, step, model, lora)
+        tensors = TrainedTensors(checkpoint.folder, step, model, lora)
         await self._engine.update(step, one_by_one(tensors))
 
     def new_tree(self, limits: RolloutConfig, temperature: float) -> ReplyTree:

@@ -25,7 +25,9 @@ def names_a_run(target: str) -> bool:
     return path.is_file() or path.suffix in (".yaml", ".yml") or (path / DATABASE_FILE).exists()
 
 
-def run_settings(run: Path, overrides: Sequence[str]) -> tuple[RunConfig, Checkpoint | None]:
+def run_settings(
+    run: Path, overrides: Sequence[str], step: str | None = None
+) -> tuple[RunConfig, Checkpoint | None]:
     """The override `model=` puts that model in place of the run's checkpoint."""
     if run.is_dir():
         keys, folder = recorded_settings(run), project_of(run) or Path.cwd()
@@ -35,7 +37,7 @@ def run_settings(run: Path, overrides: Sequence[str]) -> tuple[RunConfig, Checkp
     keys = {name: keys[name] for name in _KEPT if name in keys} | {"train": {"steps": 0}}
     checkpoint = None
     if not any(override.startswith("model=") for override in overrides):
-        checkpoint = find_checkpoint(run)
+        checkpoint = find_checkpoint(run, step)
         keys["model"] = checkpoint.settings["model"]
         keys["train"]["lora"] = checkpoint.settings["train"].get("lora")
     return check_keys(keys, str(run), folder, overrides), checkpoint

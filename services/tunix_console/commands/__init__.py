@@ -15,6 +15,13 @@ OtherRuns = Annotated[
     list[str] | None,
     typer.Argument(metavar="[OTHER_RUN]...", help="More of those, to compare with it."),
 ]
+Step = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N|best",
+        help="The step, or the one with the best held-out reward. By default, the last.",
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(

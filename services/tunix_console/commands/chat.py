@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tunix_common.errors import InputError
-from tunix_console.commands import Overrides
+from tunix_console.commands import Overrides, Step
 
 if TYPE_CHECKING:
     from tunix_common.config import EnvironmentConfig, RunConfig
@@ -24,7 +24,7 @@ def chat(
         str,
         typer.Argument(
             metavar="RUN_OR_MODEL",
-            help="A run folder or run file, for its last checkpoint. Or a model's folder or name.",
+            help="A run folder or run file, for a checkpoint. Or a model's folder or name.",
         ),
     ],
     overrides: Overrides = None,
@@ -45,6 +45,7 @@ def chat(
             help="The tokens that --listen accepts. By default it makes one, for loopback."
         ),
     ] = None,
+    step: Step = None,
 ) -> None:
     """Talk to a trained model, with its run's system prompt and tools, or serve it."""
     from tunix_console.chat import settings
@@ -56,9 +57,13 @@ def chat(
     listening = None if listen is None else Listening.checked(listen, token_file)
     is_run = settings.names_a_run(target)
     if is_run:
-        config, checkpoint = settings.run_settings(Path(target), overrides or [])
+        config, checkpoint = settings.run_settings(Path(target), overrides or [], step)
     else:
         config, checkpoint = settings.model_settings(target, overrides or []), None
+    if step is not None and checkpoint is None:
+        raise InputError(
+            f"--step chooses among a run's checkpoints, and {config.model} is a model."
+        )
     names = [environment.name for environment in config.environments]
     if name is not None and not (is_run and name in names):
         choices = f" Choose from {', '.join(names)}." if is_run else ""

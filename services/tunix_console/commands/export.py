@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from tunix_common.errors import InputError
+from tunix_console.commands import Step
 
 _MARK = "tunix-export.txt"
 
@@ -24,14 +25,20 @@ def export(
         bool,
         typer.Option("--adapter", help="Write a LoRA run's adapter for PEFT, and do not merge it."),
     ] = False,
+    step: Step = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"],
+        typer.Option(help="bfloat16 takes half of the space, but rounds a few small steps away."),
+    ] = "float32",
 ) -> None:
-    """Write the last checkpoint as a Hugging Face model folder."""
+    """Write a checkpoint as a Hugging Face model folder, with a model card."""
     from tunix_common.config.lora import LoraConfig
     from tunix_console.local.checkpoints import find_checkpoint
+    from tunix_console.views.model_card import write_model_card
 
     # A trainer on this machine may be holding the accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    config, step, checkpoint_dir = find_checkpoint(run)
+    config, saved, checkpoint_dir = find_checkpoint(run, step)
     lora = LoraConfig(**keys) if (keys := config["train"].get("lora")) else None
     if adapter and not lora:
         raise InputError(f"{run} was trained without train.lora. Leave out --adapter.")
@@ -50,10 +57,12 @@ def export(
     from tunix_trainer.export import export_adapter
 
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARK).write_text(f"Step {step} of the run {Path(config['run_dir']).name}\n")
+    (folder / _MARK).touch()
     if adapter and lora:
-        export_adapter(config["model"], checkpoint_dir, step, folder, lora)
+        export_adapter(config["model"], checkpoint_dir, saved, folder, lora, dtype)
     else:
-        write_model(config["model"], checkpoint_dir, step, folder, lora)
-    print(f"Read the checkpoint {checkpoint_dir}/{step}")
-    print(f"The {'adapter' if adapter else 'model'} after step {step} is in {folder}")
+        write_model(config["model"], checkpoint_dir, saved, folder, lora, dtype)
+    (folder / _MARK).write_text(f"Step {saved} of the run {Path(config['run_dir']).name}\n")
+    write_model_card(folder, config, saved, run if run.is_dir() else Path(config["run_dir"]))
+    print(f"Read the checkpoint {checkpoint_dir}/{saved}")
+    print(f"The {'adapter' if adapter else 'model'} after step {saved} is in {folder}")

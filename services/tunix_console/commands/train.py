@@ -15,7 +15,7 @@ import typer
 
 from tunix_common.errors import InputError
 from tunix_common.terminal import print_error
-from tunix_console.commands import Overrides, RunFile
+from tunix_console.commands import Overrides, RunFile, Step
 
 if TYPE_CHECKING:
     from tunix_common.config import RunConfig
@@ -33,28 +33,74 @@ def train(
     _summarize(config.run_dir, published_before)
 
 
-def evaluate(run_file: RunFile, overrides: Overrides = None) -> None:
-    """Score `model` on the evaluation tasks, or the one that `eval.api.url` and `.model` name."""
+def evaluate(
+    run_file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN.yaml",
+            help="A run file, to score its `model`. Or a run folder, to score a checkpoint.",
+        ),
+    ],
+    overrides: Overrides = None,
+    step: Step = None,
+) -> None:
+    """Score a model on the held-out tasks, or the one that `eval.api.url` and `.model` name."""
     from tunix_common.config import load_run_file
     from tunix_common.models.hub import STARTING_MODEL
+    from tunix_console.local.checkpoints import find_checkpoint
 
     overrides = [*(overrides or []), "train.steps=0"]
-    config = load_run_file(run_file, overrides)
-    if not any(environment.eval_tasks for environment in config.environments):
-        raise InputError(
-            f"{run_file}: no environment has `eval_tasks`, so there is nothing to score."
-        )
-    # A run folder of its own, so that the training run's record stays as it is.
-    folder = config.run_dir / "evals" / time.strftime("%Y%m%d-%H%M%S")
-    try:
-        _run(run_file, [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"])
-    finally:  # An evaluation is never resumed, so it need not keep its copy of a run's model.
-        shutil.rmtree(folder / STARTING_MODEL, ignore_errors=True)
+    with _settings_of(run_file) as file:
+        config = load_run_file(file, overrides)
+        if not any(environment.eval_tasks for environment in config.environments):
+            raise InputError(
+                f"{run_file}: no environment has `eval_tasks`, so there is nothing to score."
+            )
+        run_dir = run_file.resolve() if run_file.is_dir() else config.run_dir
+        has_model = config.eval.api or any(o.startswith("model=") for o in overrides)
+        if step is not None and has_model:
+            raise InputError("--step chooses a checkpoint to score, so name no other model.")
+        if step is not None or (run_file.is_dir() and not has_model):
+            step = str(find_checkpoint(run_dir, step).step)
+            overrides.append(_path_override("model", run_dir))
+        # A run folder of its own, so that the training run's record stays as it is.
+        folder = run_dir / "evals" / time.strftime("%Y%m%d-%H%M%S")
+        try:
+            _run(file, [*overrides, _path_override("run_dir", folder)], model_step=step)
+        finally:  # An evaluation is never resumed, so it need not keep its copy of a run's model.
+            shutil.rmtree(folder / STARTING_MODEL, ignore_errors=True)
     print(f"To read the episodes: tunixctl episodes {shlex.quote(str(folder))}")
 
 
-def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["RunConfig", int]:
-    """Returns the run's settings, and the step that it had published before this start."""
+def _path_override(key: str, path: Path) -> str:
+    return f"{key}={json.dumps(str(path), ensure_ascii=False)}"
+
+
+@contextlib.contextmanager
+def _settings_of(run: Path) -> Iterator[Path]:
+    """A run file. For a run folder it has the recorded settings, and lies beside the run's code."""
+    from tunix_broker.store.run_store import RunStore
+    from tunix_common.config.load import temporary_run_file
+    from tunix_console.local.overrides import project_of
+
+    if not run.is_dir():
+        yield run
+        return
+    with contextlib.closing(RunStore(run)) as store:
+        text = json.dumps(store.config(), ensure_ascii=False)
+    project = project_of(run)
+    folder = project if project and project.is_dir() else Path.cwd()
+    with temporary_run_file(text, folder, name=str(run)) as path:
+        yield path
+
+
+def _run(
+    run_file: Path, overrides: list[str], fresh: bool = False, model_step: str | None = None
+) -> tuple["RunConfig", int]:
+    """Returns the run's settings, and the step that it had published before this start.
+
+    If `model` is an earlier run's folder, `model_step` chooses among its checkpoints.
+    """
     from tunix_broker.store.resuming import check_resumable, pinned_model
     from tunix_common.config import load_run_file
     from tunix_common.models.hub import pinned
@@ -88,7 +134,7 @@ def _run(run_file: Path, overrides: list[str], fresh: bool = False) -> tuple["Ru
         console.print(f"The old run is now {old}")
     with run_folder.sole_use(config.run_dir):
         if earlier:  # From here on, the run file itself leads to the copy.
-            copy = earlier_run.copy_model(earlier, config.run_dir, console.print)
+            copy = earlier_run.copy_model(earlier, config.run_dir, console.print, model_step)
             config, pin = config.model_copy(update={"model": copy}), []
         check_resumable(config)
         published = run_folder.published_step(config.run_dir)

@@ -36,11 +36,15 @@ class ReplayStore(RunStore):
 class Replay:
     """Takes a run's logged steps again, from a checkpoint or from the model."""
 
-    def __init__(self, store: ReplayStore, start: int | None) -> None:
+    def __init__(self, store: ReplayStore, start: int | None, end: int | None = None) -> None:
         self._store = store
-        self.end = store.published()
-        if not self.end:
+        if not (published := store.published()):
             raise InputError(f"{store.run_dir} has no step to replay yet.")
+        self.end = published if end is None else end
+        if not 1 <= self.end <= published:
+            raise InputError(f"--step: the run has the steps 1 to {published}, and no step {end}.")
+        if start is not None and end is not None and start > end:
+            raise InputError(f"--from {start} comes after --step {end}.")
         self._kept = {step: folder for step, folder in store.checkpoints() if _exists(step, folder)}
         dropped = store.retention.last_step_dropped()
         earlier = [step for step in self._kept if dropped <= step < self.end]

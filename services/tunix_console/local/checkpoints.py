@@ -1,9 +1,12 @@
 """Finds the checkpoint that a command is to read, from a run folder or a run file."""
 
 import contextlib
+import re
+import shlex
 import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tunix_broker.store.resuming import keys_of, owns_checkpoint_dir, recorded_settings
 from tunix_broker.store.run_store import RunStore
@@ -11,6 +14,9 @@ from tunix_common.config import load_run_file
 from tunix_common.errors import InputError
 from tunix_console.deploy.layout import bucket_folder
 from tunix_console.local.overrides import still_in_force
+
+Wanted = int | Literal["best"] | None
+"""A step, the best evaluated one, or the last."""
 
 
 class Checkpoint(NamedTuple):
@@ -22,50 +28,110 @@ class Checkpoint(NamedTuple):
     folder: str
 
 
-def find_checkpoint(run: Path) -> Checkpoint:
-    """The run's last. Raises InputError if it has none."""
-    return _from_run_file(run) if run.is_file() else _from_log(run)
+def find_checkpoint(run: Path, step: str | None = None) -> Checkpoint:
+    """The one that `--step` names, or else the run's last. Raises InputError if it has none."""
+    wanted = parse_step(step)
+    return _from_run_file(run, wanted) if run.is_file() else _from_log(run, wanted)
 
 
-def _from_log(run_dir: Path) -> Checkpoint:
+def parse_step(step: str | None) -> Wanted:
+    if step is None:
+        return None
+    if step == "best":
+        return "best"
+    if not re.fullmatch("[0-9]{1,18}", step):
+        raise InputError(f"--step: expected a step's number or `best`, found `{step}`.")
+    return int(step)
 
-    with contextlib.closing(RunStore(run_dir)) as store:
-        config, checkpoint, published = store.config(), store.last_checkpoint(), store.published()
-    if config is None or checkpoint is None:
-        raise InputError(f"{run_dir} has no checkpoint yet.")
-    if checkpoint[0] < published:
-        print(
-            f"warning: the run has taken {published} steps, and its last checkpoint is of step "
-            f"{checkpoint[0]}. For all of them, resume the run or use `tunixctl replay --output`.",
-            file=sys.stderr,
+
+def best_step(store: RunStore, among: Collection[int]) -> int:
+    """Of these steps, the one with the best held-out reward. It warns if another was better."""
+    rewards = {row["step"]: row["reward"] for row in store.reports.evaluation_rewards()}
+    best = store.reports.best_step(among)
+    if best is None:
+        raise InputError(
+            f"--step best: no checkpoint of {store.run_dir} has a held-out score. For that, a run "
+            "needs `eval_tasks`, and `eval.every` to score more steps than the last."
         )
-    return Checkpoint(config, *checkpoint)
+    overall = store.reports.best_step(rewards)
+    if overall is not None and rewards[overall] > rewards[best]:
+        other = f"step {overall}, which has no checkpoint," if overall else "the untrained model"
+        _warn(
+            f"step {best} has a held-out reward of {rewards[best]:.3g}, and {other} had "
+            f"{rewards[overall]:.3g}."
+        )
+    return best
 
 
-def _from_run_file(run_file: Path) -> Checkpoint:
+def _from_log(run_dir: Path, wanted: Wanted) -> Checkpoint:
+    with contextlib.closing(RunStore(run_dir)) as store:
+        config, folders, published = store.config(), dict(store.checkpoints()), store.published()
+        if config is None or not folders:
+            raise InputError(f"{run_dir} has no checkpoint yet.")
+        step = best_step(store, folders) if wanted == "best" else wanted
+    if step is None:
+        step = max(folders)
+        if step < published:
+            _warn(
+                f"the run has taken {published} steps, and its last checkpoint is of step {step}. "
+                "For all of them, resume the run or use `tunixctl replay --output`."
+            )
+    if step not in folders:
+        cure = ""
+        if step == 0:
+            cure = f" Step 0 is the model that the run began from, {config['model']}."
+        elif step <= published:
+            again = ["tunixctl", "replay", str(run_dir), "--step", str(step), "--output", "FOLDER"]
+            cure = f" To compute it from the log: {shlex.join(again)}"
+        raise InputError(_not_kept(step, folders) + cure)
+    return Checkpoint(config, step, folders[step])
+
+
+def _from_run_file(run_file: Path, wanted: Wanted) -> Checkpoint:
     """The log may be lost, or gone with a deployed run's namespace, so this looks for checkpoints."""
     from tunix_trainer.checkpoints import model_of_checkpoints
-    from tunix_trainer.export import newest_checkpoints
-
-    def keys_for(folder: str) -> dict[str, Any]:
-        return keys_of(config) | {"model": model_of_checkpoints(folder, config.model)}
 
     config = load_run_file(run_file)
-    bucket = bucket_folder(config)
-    if bucket and bucket != config.checkpoint_dir:  # Under `deploy.bucket`, each run has a folder.
-        newest = newest_checkpoints(bucket)[0]
-        return Checkpoint(keys_for(bucket), *newest)
-    config = load_run_file(run_file, still_in_force(config.run_dir, run_file, []))
-    may_be_shared = not owns_checkpoint_dir(config)
-    if may_be_shared and recorded_settings(config.run_dir):
-        return _from_log(config.run_dir)
-    newest, *others = newest_checkpoints(config.checkpoint_dir)
-    if may_be_shared and others:
-        found = "".join(f"\n  {folder}/{step}" for step, folder in [newest, *others])
-        print(
-            f"warning: several trainers have written to {config.checkpoint_dir}, and no log says "
-            f"which were this run's. The first is used:{found}\nFor another, copy its trainer's "
-            "folder into an empty one, and name that as train.checkpoint_dir.",
-            file=sys.stderr,
+    folder, may_be_shared = bucket_folder(config), False
+    if (
+        not folder or folder == config.checkpoint_dir
+    ):  # Under `deploy.bucket`, each run has a folder.
+        config = load_run_file(run_file, still_in_force(config.run_dir, run_file, []))
+        folder, may_be_shared = config.checkpoint_dir, not owns_checkpoint_dir(config)
+        if (may_be_shared or wanted is not None) and recorded_settings(config.run_dir):
+            return _from_log(config.run_dir, wanted)
+    if wanted == "best":
+        raise InputError(
+            f"--step best: the scores are in the run's log, which is not in {config.run_dir}. "
+            "Give the step's number."
         )
-    return Checkpoint(keys_for(config.checkpoint_dir), *newest)
+    chosen, *others = _newest_of_each_trainer(folder, wanted)
+    if may_be_shared and others:
+        found = "".join(f"\n  {trainer}/{step}" for step, trainer in [chosen, *others])
+        _warn(
+            f"several trainers have written to {folder}, and no log says which were this run's. The "
+            f"first is used:{found}\nFor another, copy its trainer's folder into an empty one, and "
+            "name that as train.checkpoint_dir."
+        )
+    keys = keys_of(config) | {"model": model_of_checkpoints(folder, config.model)}
+    return Checkpoint(keys, *chosen)
+
+
+def _newest_of_each_trainer(folder: str, step: int | None) -> list[tuple[int, str]]:
+    """Newest first, and only of this step if one is given: each one's step and parent folder."""
+    from tunix_trainer.checkpoints import complete_checkpoints
+
+    found = complete_checkpoints(folder)
+    latest = {trainer: saved for saved, trainer in found if step in (None, saved)}
+    if step is not None and not latest:
+        raise InputError(_not_kept(step, {saved for saved, _ in found}))
+    return sorted(((saved, trainer) for trainer, saved in latest.items()), reverse=True)
+
+
+def _not_kept(step: int, kept: Collection[int]) -> str:
+    choices = ", ".join(map(str, sorted(kept)))
+    return f"--step: step {step} has no checkpoint. Choose from {choices}."
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)

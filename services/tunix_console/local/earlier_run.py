@@ -56,13 +56,17 @@ def with_base_model(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"model": base_model(Path(config.model))})
 
 
-def copy_model(earlier: Path, run_dir: Path, say: Callable[[str], None]) -> str:
+def copy_model(
+    earlier: Path, run_dir: Path, say: Callable[[str], None], step: str | None = None
+) -> str:
     """Returns the copy's folder, which is either whole or absent. An adapter is merged."""
     copy, draft = run_dir / STARTING_MODEL, run_dir / f"{STARTING_MODEL}.tmp"
     say(f"Copying the model of {earlier} to {copy}")
     shutil.rmtree(draft, ignore_errors=True)
     # In a process of its own, so that this one holds neither JAX nor the weights while the run goes on.
     command = [sys.executable, "-P", "-m", "tunix_console", "export", str(earlier), str(draft)]
+    if step is not None:
+        command.append(f"--step={step}")
     export = subprocess.run(command, capture_output=True, text=True, check=False)
     if export.returncode:
         shutil.rmtree(draft, ignore_errors=True)

@@ -140,6 +140,8 @@ class _Supervisor:
                     for name in names:
                         self._progress.ready(name)
                     watching = tasks.create_task(self._end_if_silent(process, channel))
+                elif not watching and process.child:
+                    self._progress.still_starting(process.name, process.child.pid)
                 await asyncio.sleep(0.2)
             if watching:
                 watching.cancel()

@@ -118,7 +118,7 @@ def check_checkpoints(config: RunConfig, warn: Callable[[str], None]) -> None:
         with contextlib.closing(RunStore(config.run_dir, write=True)) as store:
             store.forget_checkpoints(after=left)
             for step, folder in found:
-                store.add_checkpoint(step, folder, keep=None)
+                store.add_checkpoint(step, folder)
             store.commit()
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 from rich.console import Console
 
 from tunix_broker.metrics.troubles import Troubles, count_troubles
@@ -21,6 +22,7 @@ from tunix_console.views.transcripts import doubt_about_parts, show_episode
 
 _FLAT_STEPS = 3
 _OUTAGE_SECONDS = 10
+_SIGN_OF_LIFE_SECONDS = 30
 _GAP_TOLERANCE = 0.05
 _FAILURES = {
     "failed_groups": "failed group",
@@ -38,6 +40,8 @@ class Progress:
         self.spinner = console.status("Starting")
         self._began = time.monotonic()
         self._starting: list[str] = []
+        self._last_sign_of_life: dict[int, tuple[float, float]] = {}
+        """For each process that is starting: when it was last reported, and its CPU seconds then."""
         self._last_shown = {"steps": -1, "evaluations": -1}
         self._archive_problem = ""
         self._flat_steps = 0
@@ -55,6 +59,19 @@ class Progress:
             self._starting.append(name)
         if name in ("trainer", "sampler", "sampler-0", "teacher", "teacher-0"):
             self._say(f"{name}: loading the model and compiling")
+
+    def still_starting(self, name: str, pid: int) -> None:
+        """Call it often. Now and then it says how hard the service works, to tell slow from stuck."""
+        now = time.monotonic()
+        since, cpu_before = self._last_sign_of_life.setdefault(pid, (now, 0.0))
+        if now - since < _SIGN_OF_LIFE_SECONDS:
+            return
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            cpu = sum(sum(p.cpu_times()[:2]) for p in (process, *process.children(recursive=True)))
+            self._last_sign_of_life[pid] = now, cpu
+            cores = max(cpu - cpu_before, 0) / (now - since)
+            self._say(f"{name}: still starting, and using {cores:.1f} CPU cores")
 
     def ready(self, name: str) -> None:
         self._starting.remove(name)
@@ -129,7 +146,7 @@ class Progress:
         else:
             kl = f"KL from the teacher {line['teacher_kl']:.3g}, " if "teacher_kl" in line else ""
             figures = (
-                f"reward {line['reward']:.2f}, {kl}{line['episodes']} episodes, "
+                f"reward {_reward(line['reward'])}, {kl}{line['episodes']} episodes, "
                 f"staleness {line['staleness_max']}"
             )
         self._say(
@@ -219,6 +236,11 @@ def describe_troubles(troubles: Troubles, when: str = "in training") -> Iterator
             yield from (f"  {count} x {cause}" for cause, count in causes.items())
 
 
+def _reward(value: float) -> str:
+    """Two decimals, and more for a reward that they would round to one digit or none."""
+    return f"{value:.2f}" if value == 0 or abs(value) >= 0.1 else f"{value:#.2g}"
+
+
 def _counted(count: int, name: str) -> str:
     plural = f"{name[:-1]}ies" if name.endswith("y") else f"{name}s"
     return f"{count} {name if count == 1 else plural}"
@@ -239,4 +261,4 @@ def _describe(score: dict[str, Any]) -> str:
     passes = "".join(
         f", {key} {value:.2f}" for key, value in score.items() if "@" in key and value is not None
     )
-    return f"reward {score['reward']:.2f} over {score['episodes']} episodes{others}{passes}"
+    return f"reward {_reward(score['reward'])} over {score['episodes']} episodes{others}{passes}"
