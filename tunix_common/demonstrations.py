@@ -15,6 +15,7 @@ from tunix_common.errors import InputError
 from tunix_common.user_code.conversion import read_literal, to_text
 
 Row = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
 class Turn(NamedTuple):
@@ -64,6 +65,8 @@ def trimmed(row: Mapping[str, Any]) -> Row | None:
         kept |= _stored_replies(row)
     elif is_episode(row):  # One that was played through an API has no replies.
         _mark_examples(kept["messages"], row["turns"])
+    else:
+        _check_roles(kept["messages"])
     if turns(kept):
         return kept
     if is_episode(row):
@@ -89,7 +92,9 @@ def _conversation_turns(row: Row) -> list[Turn]:
             continue
         name = f"message {place + 1}, the assistant's,"
         if message.get("weight", 1) != 1:
-            raise InputError(f"{name} has a `weight` that is neither 0 nor 1")
+            raise InputError(
+                f"{name} has a `weight` that is neither 0 nor 1: {message['weight']!r:.40}"
+            )
         if not place:
             raise InputError(
                 f"{name} answers nothing. Put a prompt before it, or `weight: 0` in it"
@@ -149,6 +154,16 @@ def _stored_replies(row: Mapping[str, Any]) -> Row:
         for segment in stored
     ]
     return {"replies": replies, "segments": segments}
+
+
+def _check_roles(messages: list[Message]) -> None:
+    """A reply in a role such as `Assistant` or `model` would silently go untrained."""
+    for place, message in enumerate(messages, 1):
+        if message["role"] not in _ROLES:
+            raise InputError(
+                f"message {place} has the role `{message['role'][:40]}`. Write `system`, `user`, "
+                "`assistant` or `tool`"
+            )
 
 
 def _add_system_prompt(messages: list[Message], system: str) -> None:

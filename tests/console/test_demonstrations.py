@@ -45,6 +45,11 @@ def with_reply(**keys):
         (with_reply(content="a", weight=0.5), "a `weight` that is neither 0 nor 1"),
         (with_reply(tool_calls=[{"name": "f", "arguments": "{"}]), "arguments that are no object"),
         ({"system": "a", "messages": [SYSTEM, *GOOD["messages"]]}, "both a `system` and a system"),
+        (with_reply(tool_calls=5), "`tool_calls` is not a list: 5"),
+        (
+            {"messages": [*GOOD["messages"], {"role": "Assistant", "content": "b"}]},
+            "message 3 has the role `Assistant`",
+        ),
         (GOOD | {"tools": ["f"]}, "`tools` must be a list of schemas"),
         (
             GOOD | EPISODE | {"replies": [{"message": 3, "text": "a"}]},

@@ -5,7 +5,7 @@ arguments of its `tool_calls` are objects, which is what chat templates expect.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunix_common.errors import InputError
@@ -65,6 +65,8 @@ def plain_message(message: Mapping[str, Any]) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = _text_of(unbatched(message.get("content")))
     if calls := plain.pop("tool_calls", None):
+        if isinstance(calls, str) or not isinstance(calls, Iterable):
+            raise InputError(f"a message's `tool_calls` is not a list: {to_text(calls)[:80]}")
         plain["tool_calls"] = [_plain_call(call) for call in calls]
     return plain
 
