@@ -164,7 +164,7 @@ def test_kills_while_scoring_lose_nothing_and_replay_needs_neither_scorer(tiny_m
     ):
         try:
             eventually(lambda: asked() == {0: 1, 1: 1}, 400)
-            played = in_log("SELECT id, ended FROM episodes")
+            played = in_log("SELECT id, ended FROM episodes ORDER BY id")
             eventually(lambda: "2 groups being scored" in tunixctl("status", run_dir).stdout)
             service("rollout").kill()
             eventually(lambda: asked() == {0: 2, 1: 2}, 200)
@@ -185,7 +185,7 @@ def test_kills_while_scoring_lose_nothing_and_replay_needs_neither_scorer(tiny_m
     for name in ("rollout", "broker", "teacher"):
         assert f"the {name} was killed by SIGKILL" in (tmp_path / "output").read_text()
     assert asked() == {0: 2, 1: 2} | dict.fromkeys(range(2, 8), 1)
-    assert in_log("SELECT id, ended FROM episodes WHERE group_id < 2") == played
+    assert in_log("SELECT id, ended FROM episodes WHERE group_id < 2 ORDER BY id") == played
     episodes = stored_episodes(run_dir)
     assert Counter(e["step"] for e in episodes) == dict.fromkeys(range(1, 5), 16)
     assert all(e["reward"] == e["reward_parts"]["judge"] in (0, 1) for e in episodes)
