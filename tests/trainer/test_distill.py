@@ -14,6 +14,7 @@ from tests.support.steps import LONGEST, draw_step, micro_batches
 from tunix_common.algorithms.base import LossInputs
 from tunix_common.algorithms.distill import Distill
 from tunix_common.config.train import TrainConfig
+from tunix_common.errors import InputError
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.learning.batches import empty_batch, to_batch
 from tunix_trainer.learning.loss import loss_inputs, summed_loss
@@ -128,3 +129,11 @@ def test_in_expectation_the_gradient_is_that_of_the_reverse_kl_divergence():
 def test_the_keys_go_together(keys, cause):
     with pytest.raises(ValidationError, match=cause):
         TrainConfig(steps=1, **keys)
+
+
+def test_groups_of_one_are_refused_only_if_rewards_count():
+    Distill(TrainConfig(steps=1, **TRAIN)).check_group_size(1)
+    mixed = Distill(TrainConfig(steps=1, reward_weight=1, **TRAIN))
+    mixed.check_group_size(2)
+    with pytest.raises(InputError, match="`reward_weight` compares the episodes of a group"):
+        mixed.check_group_size(1)

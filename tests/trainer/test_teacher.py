@@ -14,7 +14,7 @@ import pytest
 
 from tests.reference.write_logits import LOGITS
 from tests.support.episodes import make_episode, make_segment
-from tests.support.families import FAMILIES, SEQUENCES, write_family
+from tests.support.families import FAMILIES, sequences_for, write_family
 from tests.support.naive import NaiveModel
 from tests.support.network import free_address
 from tests.support.runs import make_config
@@ -197,12 +197,12 @@ def test_a_teacher_that_is_absent_or_too_short_sighted_is_refused(tiny_model, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_can_teach(tmp_path, family):
-    folder = write_family(tmp_path / "teacher", family)
-    teacher = load(configure(tmp_path, folder, folder, 256, [256]), folder)
-    found = teacher.score_some([Query(s, np.arange(1, len(s))) for s in SEQUENCES])
+    folder, sequences = write_family(tmp_path / "teacher", family), sequences_for(family)
+    teacher = load(configure(tmp_path, folder, folder, 256, [512]), folder)
+    found = teacher.score_some([Query(s, np.arange(1, len(s))) for s in sequences])
     with np.load(LOGITS) as stored:  # As transformers computed them.
-        by_sequence = np.split(stored[family], np.cumsum(list(map(len, SEQUENCES)))[:-1])
-    for tokens, logprobs, logits in zip(SEQUENCES, found, by_sequence, strict=True):
+        by_sequence = np.split(stored[family], np.cumsum(list(map(len, sequences)))[:-1])
+    for tokens, logprobs, logits in zip(sequences, found, by_sequence, strict=True):
         table = np.asarray(jax.nn.log_softmax(logits / TEMPERATURE))
         np.testing.assert_allclose(
             logprobs, table[np.arange(len(tokens) - 1), tokens[1:]], atol=5e-4

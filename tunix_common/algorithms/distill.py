@@ -15,6 +15,7 @@ import numpy as np
 
 from tunix_common.algorithms.base import Advantage, Column, LossInputs, SegmentTargets
 from tunix_common.algorithms.grpo import Grpo
+from tunix_common.errors import InputError
 from tunix_common.rpc.arrays import unpack_floats
 
 if TYPE_CHECKING:
@@ -34,6 +35,15 @@ class Distill(Grpo):
     @property
     def compares_episodes(self) -> bool:
         return self.train.reward_weight > 0 and super().compares_episodes
+
+    def check_group_size(self, size: int) -> None:
+        is_built_in = ":" not in self.train.advantage
+        if size == 1 and self.train.steps != 0 and self.compares_episodes and is_built_in:
+            raise InputError(
+                "rollout.group_size: `reward_weight` compares the episodes of a group, and a group "
+                "of 1 has nothing to compare. Raise group_size, or under `train`, leave that key out."
+            )
+        super().check_group_size(size)
 
     def has_gradient(self, advantage: Advantage) -> bool:
         return True
