@@ -1,8 +1,8 @@
 """Linear attention in tree rows against plain packing, and a mixture's FLOPs against a dense model's.
 
-The hybrid model is one period of Qwen3.5-0.8B, which is three layers of linear attention and one of
-attention, with random weights and the quickstart's vocabulary. It trains the quickstart's episodes as
-in `compute`.
+The hybrid is a Qwen3.5 of 24 layers, 18 of them linear, with random weights. It has the width and the
+vocabulary of the quickstart's model, and about as many weights. It trains the quickstart's episodes as
+in `compute`. Replies share little, so a model whose head is a larger part of it gains less.
 
 FLOPs are counted as `tunixctl plan` counts them, in this machine's program for one micro-batch: every
 matrix product, times the turns of the loops around it. That includes the rows by which the experts'
@@ -26,14 +26,14 @@ from tunix_common.models.parameters import active_weights
 
 HYBRID = {
     "model_type": "qwen3_5_text",
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
     "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
     "tie_word_embeddings": True,
 }
 MIXTURES, ROW = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B"), 4096
