@@ -57,7 +57,8 @@ def test_a_run_without_a_sampler_resumes_and_replays_and_a_later_run_keeps_its_m
     tunixctl("train", later_file)
 
     tunixctl("train", warm_file, "train.steps=4")
-    rows = [episode["task"]["origin"] for episode in stored_episodes(warm)]
+    in_order = sorted(stored_episodes(warm), key=lambda episode: episode["group"])
+    rows = [episode["task"]["origin"] for episode in in_order]
     assert len(rows) == 32 and len(set(rows[:9])) == len(set(rows[9:18])) == 9
     tunixctl("replay", warm, "--from", 0, "--output", tmp_path / "replayed")
     at_step_4 = exported(warm, tmp_path / "4")
