@@ -8,7 +8,10 @@ from tests.support.families import FAMILIES, sequences_for, tree_logits, write_f
 from tunix_common.models.config import _FAMILIES
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.lengthy] if "dense layers" in n else []) for n in FAMILIES],
+)
 def test_logits_in_a_tree_row(tmp_path, name):
     model, sequences = write_family(tmp_path, name), sequences_for(name)
     with np.load(LOGITS) as stored:

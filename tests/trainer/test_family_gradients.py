@@ -57,7 +57,9 @@ def test_a_step_in_tree_rows_has_the_naive_gradient(tmp_path, family):
         groups = draw_groups(bench, seed, lengths)
         found = bench.published(bench.gradient(*bench.micro_batches(groups, "token")))
         for name, expected in bench.naive_gradient(groups, "token").items():
-            np.testing.assert_allclose(found[name], expected, rtol=1e-3, atol=2e-5, err_msg=name)
+            # Against float64, the naive loop itself is off by 4e-5 of a tensor's largest element.
+            rounding = max(2e-5, 5e-5 * np.abs(expected).max())
+            np.testing.assert_allclose(found[name], expected, 1e-3, rounding, err_msg=name)
     metrics = bench.learner.apply(1)
     if "moe" in family:
         # With 2 of 8 experts for each token, none can have over 4 times its share.
@@ -126,7 +128,7 @@ def test_given_routes_are_used_and_the_router_still_learns(tmp_path, family):
 
     (replayed, _), found = ours(params, routes)
     expected, gradient = naive(NaiveQwen(folder).tensors)
-    assert replayed == pytest.approx(expected, abs=1e-4)
+    assert float(replayed) == pytest.approx(float(expected), abs=1e-4)
     router = gradient["model.layers.0.mlp.gate.weight"]
     first = "linear_expert_layers" if config.linear else "expert_layers"
     assert np.abs(router).max() > 0.01
