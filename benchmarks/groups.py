@@ -2,8 +2,8 @@
 
 The tiny model learns to repeat a letter behind slow tools, with 16 episodes in a step, under `allow`.
 Both run equally far ahead, which leaves PPO's tokens a little fresher, as none waits for a sibling.
-The runs mostly wait, so a method's seeds go side by side. Each is stopped once its steps are timed
-and an evaluation has reached the goal.
+The runs mostly wait, so a seed's two go side by side. More at once would fill two cores. Each is
+stopped once its steps are timed and an evaluation has reached the goal.
 """
 
 import json
@@ -119,11 +119,9 @@ def learn(run_file: Path) -> Result:
     return read_result(run_dir)
 
 
-def measure(scratch: Path, method: Method) -> list[Result]:
-    run_files = [
-        write_run(scratch / f"{method.group_size}-{seed}", method, seed) for seed in range(REPEATS)
-    ]
-    with ThreadPoolExecutor(REPEATS) as threads:
+def measure(scratch: Path, seed: int) -> list[Result]:
+    run_files = [write_run(scratch / f"{m.group_size}-{seed}", m, seed) for m in (GROUPS, ALONE)]
+    with ThreadPoolExecutor(len(run_files)) as threads:
         return list(threads.map(learn, run_files))
 
 
@@ -143,7 +141,8 @@ def row(method: Method, seeds: list[Result], against: list[Result]) -> list[str]
 def main() -> None:
     psutil.cpu_percent()
     with tempfile.TemporaryDirectory() as scratch:
-        grouped, alone = (measure(Path(scratch), method) for method in (GROUPS, ALONE))
+        pairs = [measure(Path(scratch), seed) for seed in range(REPEATS)]
+    grouped, alone = map(list, zip(*pairs, strict=True))
     load = psutil.cpu_percent()
     print(f"Steps {WARM_UP + 1} to {LAST}. With start-ups, the machine was {load:.0f}% busy.\n")
     header = ["Run", "Episodes/s", "Against groups", "Mean staleness"]

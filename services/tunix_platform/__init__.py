@@ -24,7 +24,7 @@ from tunix_broker.store.run_store import RunStore
 from tunix_common.config.load import run_dir_of, temporary_run_file
 from tunix_common.errors import InputError
 
-__all__ = ["Run", "RunError", "open", "train"]
+__all__ = ["RunError", "TrainingRun", "open", "train"]
 
 _Path = str | os.PathLike[str]
 _Rows = list[dict[str, Any]]
@@ -38,7 +38,7 @@ class RunError(Exception):
         return f"RunError: {self}".splitlines()
 
 
-class Run:
+class TrainingRun:
     """A run folder, from `train` or `open`. Each method reads it anew, so the run may be going on.
 
     The results are lists of dicts, which `pandas.DataFrame` takes as they are.
@@ -99,9 +99,9 @@ class Run:
             yield store
 
 
-def open(run_dir: _Path) -> Run:
+def open(run_dir: _Path) -> TrainingRun:
     """The run in this folder."""
-    run = Run(Path(run_dir).expanduser().resolve())
+    run = TrainingRun(Path(run_dir).expanduser().resolve())
     with run._store():
         return run
 
@@ -111,7 +111,7 @@ def train(
     overrides: Mapping[str, Any] | Sequence[str] = (),
     *,
     fresh: bool = False,
-) -> Run:
+) -> TrainingRun:
     """Does what `tunixctl train` does, prints its progress, and returns when the run has ended.
 
     `run_file` is a path, or a dict of a run file's keys, whose paths start at the working directory.

@@ -30,11 +30,13 @@ from tunix_common.config import Credentials, load_run_file
 from tunix_common.protos import environment_pb2_grpc
 from tunix_common.protos.environment_pb2 import Outcome, PlayRequest, PlayResponse, Result
 from tunix_common.protos.sampler_pb2 import GenerateRequest
+from tunix_common.protos.teacher_pb2 import ScoreRequest
 from tunix_common.protos.telemetry_pb2 import ReadRequest, ReportRequest
 from tunix_common.rpc.arrays import pack_ints
 from tunix_common.rpc.channels import connect, connect_remote
 
 Code = grpc.StatusCode
+SERVICES = 6  # The usual five, and a teacher.
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 # A caller with the token may take the trainer's place. tests/broker/test_malformed.py has these.
 TAKE_PART = {"/tunix.platform.v1.BrokerService/Collect", "/tunix.platform.v1.BrokerService/Train"}
@@ -42,6 +44,9 @@ TAKE_PART = {"/tunix.platform.v1.BrokerService/Collect", "/tunix.platform.v1.Bro
 SOUND = {
     "Generate": GenerateRequest(tokens=pack_ints([0, 6]), max_tokens=2, temperature=1),
     "Play": PlayRequest(reset={"task_json": "{}"}),
+    "Score": ScoreRequest(
+        sequences=[{"tokens": pack_ints([0, 6]), "positions": pack_ints([1])}], temperature=1
+    ),
     "Read": ReadRequest(view="browse", arguments_json='{"step": 1}'),
     "Report": ReportRequest(
         service="sampler", replica="fake", time=time.time(), spans=[{"name": "generate"}]
@@ -153,7 +158,7 @@ async def wait_for_services(run, launcher):
         assert launcher.poll() is None, run.output.read_text()
         logs = [path.read_text() for path in (run.dir / "logs").glob("*.log")]
         addresses = re.findall(r"listening on ([\d.:]+)", "".join(logs))
-        if len(addresses) == 5:
+        if len(addresses) == SERVICES:
             async with contextlib.AsyncExitStack() as stack:
                 channels = [
                     await stack.enter_async_context(connect(run.config, a)) for a in addresses
@@ -170,7 +175,7 @@ def write_secured_run(folder, model, ours, theirs, proxy):
         model,
         rollout={"group_size": 2},
         pipeline={"groups_per_step": 2},
-        train={"steps": 2},
+        train={"steps": 2, "algorithm": "distill", "teacher": str(model), "reward_weight": 1},
         network={"token_file": "own.token", "tls": tls},
     )
     keys = yaml.safe_load(file.read_text())
@@ -284,7 +289,7 @@ def test_malformed_messages_are_refused_and_not_stumbled_over(run):
     }
     assert not {fault for fault in unhandled if fault[0].startswith("/tunix.")}
     codes = {path.split("/")[2]: {code for code, _ in ends} for path, ends in run.answers.items()}
-    assert codes["Generate"] >= {Code.OK, Code.INVALID_ARGUMENT}
+    assert codes["Generate"] & codes["Score"] >= {Code.OK, Code.INVALID_ARGUMENT}
     assert codes["Play"] >= {Code.OK, Code.FAILED_PRECONDITION}
     assert Code.INVALID_ARGUMENT in codes["Read"] & codes["Capture"]
     assert Code.NOT_FOUND in codes["Fetch"]
@@ -292,7 +297,7 @@ def test_malformed_messages_are_refused_and_not_stumbled_over(run):
 
 def test_malformed_messages_stop_no_service_and_are_not_stored(run):
     logs = [path.read_text() for path in (run.dir / "logs").glob("*.log")]
-    assert [log.count("listening on") for log in logs] == [1] * 5
+    assert [log.count("listening on") for log in logs] == [1] * SERVICES
     for path in run.dir.glob("*.json*"):
         for text in (
             path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
