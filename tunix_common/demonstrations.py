@@ -5,6 +5,7 @@ conversation, every assistant's message is a turn. In an episode, only those tha
 so a worked example in its prompt is not trained.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -67,10 +68,16 @@ def trimmed(row: Mapping[str, Any]) -> Row | None:
         _mark_examples(kept["messages"], row["turns"])
     else:
         _check_roles(kept["messages"])
+        _order_results(kept["messages"])
     if turns(kept):
         return kept
     if is_episode(row):
         return None
+    if any(message["role"] == "assistant" for message in kept["messages"]):
+        raise InputError(
+            "the demonstration has no assistant message to learn from, since each has `weight: 0`. "
+            "Remove the row"
+        )
     roles = ", ".join(dict.fromkeys(f"`{message['role']}`" for message in kept["messages"]))
     raise InputError(
         f"the demonstration has no assistant message to learn from. Its roles are {roles}. Add the "
@@ -99,8 +106,11 @@ def _conversation_turns(row: Row) -> list[Turn]:
             raise InputError(
                 f"{name} answers nothing. Put a prompt before it, or `weight: 0` in it"
             )
+        if "function_call" in message:
+            raise InputError(f"{name} has a `function_call`. Write it as one of `tool_calls`")
         if not _says_something(message):
-            raise InputError(f"{name} has neither `content` nor `tool_calls`")
+            cure = ". Move its `refusal` to `content`" if "refusal" in message else ""
+            raise InputError(f"{name} has neither `content` nor `tool_calls`{cure}")
         for call in message.get("tool_calls", ()):
             if not isinstance(arguments := call["function"]["arguments"], dict):
                 raise InputError(f"{name} has arguments that are no object: {arguments!r:.80}")
@@ -164,6 +174,16 @@ def _check_roles(messages: list[Message]) -> None:
                 f"message {place} has the role `{message['role'][:40]}`. Write `system`, `user`, "
                 "`assistant` or `tool`"
             )
+
+
+def _order_results(messages: list[Message]) -> None:
+    """Puts tools' results in the order of their calls. Few templates show the ids that pair them."""
+    for place, message in enumerate(messages, 1):
+        ids = [call.get("id") for call in message.get("tool_calls", ())]
+        results = list(itertools.takewhile(lambda m: m["role"] == "tool", messages[place:]))
+        if len(ids) > 1 and all(result.get("tool_call_id") in ids for result in results):
+            results.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+            messages[place : place + len(results)] = results
 
 
 def _add_system_prompt(messages: list[Message], system: str) -> None:

@@ -130,3 +130,12 @@ def test_the_syntax_of_calls_is_checked_against_the_template(tmp_path):
     with pytest.raises(InputError, match="name it in `tool_parser_name`"):
         said_of(tmp_path, unknown, task)
     assert "warning" not in said_of(tmp_path, unknown, task, tool_parser_name="qwen")
+
+
+def test_a_column_that_the_judge_is_to_see_must_be_in_the_tasks(tiny_model, tmp_path):
+    judge = {"url": "http://127.0.0.1:9/v1", "model": "m", "rubric": "r", "task_columns": ["di"]}
+    config = make_config(tmp_path, tiny_model, environment={"judge": judge})
+    with pytest.raises(
+        InputError, match="task_columns: the first of the tasks has no `di`, but id"
+    ):
+        preflight(config, print)

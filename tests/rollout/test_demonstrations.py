@@ -199,3 +199,11 @@ def test_it_may_fill_the_limit_and_no_more_whatever_the_limits_on_sampling(show)
 def test_a_reply_that_no_episode_could_have_is_refused(show):
     with pytest.raises(Unfit, match="line 3: a reply goes on after `y`"):
         show(chat("Q", "xyz"), stop="y")
+
+
+def test_results_that_name_their_calls_are_shown_in_the_order_of_the_calls():
+    asked = [call | {"id": id} for call, id in zip(calls("x", "y"), "ab", strict=True)]
+    results = [{"role": "tool", "tool_call_id": id, "content": id.upper()} for id in "ba"]
+    messages = [*chat("Q", "", tool_calls=asked)["messages"], *results, EXAMPLE[1]]
+    kept = trimmed({"messages": messages})["messages"]
+    assert [message["content"] for message in kept] == ["Q", "", "A", "B", "E"]

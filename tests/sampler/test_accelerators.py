@@ -58,7 +58,9 @@ def test_the_lowered_decode_step_has_no_loop_over_sequences(tmp_path, accelerato
     """This sees what XLA is given. The kernel's grid is inside its one call for each layer."""
     many, few = (lowered_step(tmp_path, accelerator, "Qwen3-8B", n, n) for n in (256, 64))
     # The only loops are those of top-k and top-p, which go over the 32 bits of a logit.
-    limits = re.findall(r"stablehlo\.while.*\s+cond {\s+\S+ = stablehlo.constant dense<(\d+)>", many)
+    limits = re.findall(
+        r"stablehlo\.while.*\s+cond {\s+\S+ = stablehlo.constant dense<(\d+)>", many
+    )
     assert limits == ["32"] * many.count("stablehlo.while")
     assert len(re.findall(rf"custom_call @\S*{KERNEL_CALLS[accelerator]}", many)) == 1
     assert many.count("call @_layer_with_cache") == 36

@@ -99,8 +99,8 @@ def local_model_folder(model: str, *, weights: bool = False) -> Path | None:
     """The model's folder, or None if it would have to be downloaded."""
     if is_run_folder(model):
         raise InputError(
-            f"model: {model} is a run folder, which `tunixctl train` and `eval` copy as they start. "
-            f"Here, name an export of it: tunixctl export {model} FOLDER"
+            f"model: {model} is a run folder, which can only be the `model` of `tunixctl train` or "
+            f"`eval`. Here, name an export of it: tunixctl export {model} FOLDER"
         )
     if Path(model).is_absolute():
         return Path(model)

@@ -1,6 +1,7 @@
 """tunixctl export"""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,6 +59,8 @@ def export(
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARK).touch()
+    if earlier := (folder / _MARK).read_text().strip():
+        print(f"warning: this replaces the export in {folder}: {earlier}", file=sys.stderr)
     if adapter and lora:
         export_adapter(config["model"], checkpoint_dir, saved, folder, lora, dtype)
     else:

@@ -49,6 +49,7 @@ def preflight(config: RunConfig, say: Callable[[str], None]) -> dict[str, str]:
             tasks, label = open_source(config, environment, key), f"the {key} of {environment.name}"
             digests[label] = tasks.digest
             notes = check_prompt(environment, key, tasks[0])
+            _check_judged_columns(environment, key, tasks[0])
             say(f"{environment.name}: {_describe(tasks, key, notes)}")
             if key == "demonstrations" and not has_started_with(config, label, tasks.digest):
                 shown[environment.name] = tasks
@@ -84,6 +85,16 @@ def _check_scorers(config: RunConfig, say: Callable[[str], None]) -> None:
         folder = teacher_folder(config, weights=True)
         with about_the_teacher():
             check_weights(folder)
+
+
+def _check_judged_columns(environment: EnvironmentConfig, key: str, task: str) -> None:
+    if key != "demonstrations" and isinstance(environment.judge, RubricConfig):
+        columns = json.loads(task)
+        if absent := [name for name in environment.judge.task_columns if name not in columns]:
+            raise InputError(
+                f"environments.{environment.name}.judge.task_columns: the first of the {key} has no "
+                f"`{absent[0]}`, but {printable(', '.join(columns))}."
+            )
 
 
 def check_judge(config: RunConfig, environment: EnvironmentConfig) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import re
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import yaml
 
 from tunix_broker.store.episodes import read_episode
+from tunix_broker.store.resuming import recorded_settings
 from tunix_broker.store.run_store import RunStore
 from tunix_common.errors import InputError
-from tunix_common.models.hub import split_commit
+from tunix_common.models.hub import origin_of, split_commit
 
 Json = Mapping[str, Any]
 
@@ -24,20 +26,19 @@ Json = Mapping[str, Any]
 def write_model_card(folder: Path, settings: Json, step: int, run_dir: Path) -> None:
     """`folder` holds the export of this step, and `settings` are the run file's keys."""
     is_adapter = (folder / "adapter_config.json").exists()
-    base = split_commit(settings["model"])[0]
+    base, earlier_runs = _lineage(settings["model"])
     header: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["tunix-platform", settings["train"]["algorithm"]],
     }
-    if Path(base).is_absolute():
-        base = Path(base).name
-    else:
+    if not Path(base).is_absolute():
         header["base_model"] = base
+    before = "".join(f"in the run {_code(name)}, and then " for name in earlier_runs)
     blocks = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(Path(settings['run_dir']).name)} after step {step}",
-        f"This is {_code(base)}, trained by tunix-platform with these settings.",
+        f"This is {_code(_without_path(base))}, trained by tunix-platform {before}with these settings.",
         _fenced(yaml.safe_dump(_recipe(settings), sort_keys=False), "yaml"),
     ]
     try:
@@ -47,20 +48,57 @@ def write_model_card(folder: Path, settings: Json, step: int, run_dir: Path) -> 
                 blocks += _prompt_and_tools(store, environment["name"], step)
     except InputError as error:  # The log is lost, or a bucket is away.
         print(f"warning: the model card lacks prompts or scores: {error}", file=sys.stderr)
-    text = "\n\n".join(blocks) + "\n"
-    (folder / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
+    _write_card(folder / "README.md", "\n\n".join(blocks) + "\n")
+
+
+def _write_card(path: Path, text: str) -> None:
+    """A card ends with its own checksum. An earlier one that the user has edited is set aside."""
+
+    def signed(body: bytes) -> bytes:
+        return body + b"\n<!-- card %08x -->\n" % zlib.crc32(body)
+
+    if path.exists() and (old := path.read_bytes()) != signed(old.rpartition(b"\n<!-- card ")[0]):
+        kept = path.rename(path.with_name(f"README-{zlib.crc32(old):08x}.md"))
+        print(f"warning: the README.md that you had edited is now {kept}", file=sys.stderr)
+    path.write_bytes(signed(text.encode(errors="backslashreplace")))
+
+
+def _lineage(model: str) -> tuple[str, list[str]]:
+    """The model that the first run began from, and the names of the runs since, oldest first."""
+    runs: list[Path] = []
+    while (origin := origin_of(Path(model))) and origin not in runs:
+        runs.insert(0, origin)
+        model = recorded_settings(origin).get("model", model)
+    return split_commit(model)[0], [run.name for run in runs]
+
+
+def _without_path(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _recipe(settings: Json) -> dict[str, Any]:
     shown = {
-        "train": ["algorithm", "learning_rate", "lora"],
+        "train": [
+            "algorithm",
+            "learning_rate",
+            "lora",
+            "critic_learning_rate",
+            "critic_warmup_steps",
+        ],
         "pipeline": ["groups_per_step"],
         "rollout": ["group_size", "temperature", "max_turns", "max_turn_tokens", "stop"],
     }
-    return {
+    recipe = {
         section: {key: value for key in keys if (value := settings[section].get(key))}
         for section, keys in shown.items()
     }
+    if teacher := settings["train"].get("teacher"):
+        recipe["train"]["teacher"] = _without_path(teacher)
+    for environment in settings["environments"]:
+        if judge := environment.get("judge"):
+            name = judge if isinstance(judge, str) else judge["model"]
+            recipe.setdefault("judges", {})[environment["name"]] = _without_path(name)
+    return recipe
 
 
 def _scores(store: RunStore, step: int) -> Iterator[str]:
