@@ -17,7 +17,7 @@ test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-lengthy: $(VENV)/installed-test
-	$(BIN)/pytest -m 'lengthy and not slow'
+	$(BIN)/pytest -m 'lengthy and not slow' --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -m slow --timeout 3600
