@@ -177,6 +177,14 @@ def test_export_by_run_file_follows_overrides_and_takes_no_other_runs_checkpoint
         export(tmp_path / "run", tmp_path / "exported")
 
 
+def test_an_export_warns_when_it_replaces_another_runs(train, exported, tmp_path, capsys):
+    train()
+    exported()
+    (tmp_path / "exported/tunix-export.txt").write_text("Step 9 of the run other\n")
+    exported()
+    assert "replaces the export" in capsys.readouterr().err
+
+
 def test_a_log_that_is_damaged_is_refused(train, tmp_path):
     train()
     with (tmp_path / "run/run.db").open("r+b") as file:

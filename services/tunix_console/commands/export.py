@@ -59,13 +59,14 @@ def export(
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARK).touch()
-    if earlier := (folder / _MARK).read_text().strip():
-        print(f"warning: this replaces the export in {folder}: {earlier}", file=sys.stderr)
+    of_this_run = f"of the run {Path(config['run_dir']).name}\n"
+    if (earlier := (folder / _MARK).read_text()) and not earlier.endswith(of_this_run):
+        print(f"warning: this replaces the export in {folder}: {earlier.strip()}", file=sys.stderr)
     if adapter and lora:
         export_adapter(config["model"], checkpoint_dir, saved, folder, lora, dtype)
     else:
         write_model(config["model"], checkpoint_dir, saved, folder, lora, dtype)
-    (folder / _MARK).write_text(f"Step {saved} of the run {Path(config['run_dir']).name}\n")
+    (folder / _MARK).write_text(f"Step {saved} {of_this_run}")
     write_model_card(folder, config, saved, run if run.is_dir() else Path(config["run_dir"]))
     print(f"Read the checkpoint {checkpoint_dir}/{saved}")
     print(f"The {'adapter' if adapter else 'model'} after step {saved} is in {folder}")
