@@ -3,6 +3,9 @@
 The model is tiny, and the trainer has four hosts. Device time, host copies, the network and swaps are
 slowed to what `tunixctl plan` models for the real sizes: see `slice_delays`. So it shows whether the
 services keep such a slice busy, if the model is right. It measures no TPU.
+
+One episode here stands for eight, and so does one token. The repeats are thirds of one run after
+its warm-up, so the last includes the final steps, in which the samplers have less to do.
 """
 
 import json

@@ -4,6 +4,7 @@ import inspect
 import json
 import sys
 import typing
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,24 +32,30 @@ environments:
 train: {steps: 10}
 ```
 
-Paths are relative to the file, except data paths inside `args`, which are passed on as they are.
-Modules and packages beside the file can be imported, so `class: games.lake:Lake` works too. An
-unknown key is an error that suggests the nearest one.
+Paths are relative to the run file, except data paths inside `args`, which are passed on as they are.
+Name your own code as `file.py:name` or `package.module:name`.
 
 Commands that take a run file also take overrides, as in `train.steps=20` or
-`environments.mine.weight=2`. The value is YAML, an item of a list goes by its name or its number,
-and a path is relative to the working directory. Those of `tunixctl train`
-[stay in force](fault-tolerance.md#resuming-with-changes) when the run is resumed.
+`environments.mine.weight=2`. A path in an override is relative to the working directory.
+[The glossary](architecture.md#glossary) defines the words used here.
 """
 
 COMMANDS = """# Commands
 
-`tunixctl --version` prints the installed version.
+`tunixctl COMMAND --help` describes each command, and `tunixctl --version` prints the version.
 
-The exit status is 0 for success, 2 for input that was refused, 130 for a run stopped with Ctrl-C, and
-1 for any other failure. `serve` adds 3 for a sampler whose engine disagrees with the trainer, and 75 for
-a trainer that was interrupted and should be started again.
+The exit status is 0 for success, 2 for input that was refused, 130 after Ctrl-C, and 1 for any other
+failure. `serve` also uses 3 for a sampler that disagrees with the trainer, and 75 for a trainer that
+was interrupted and should be started again.
 """
+
+SHARED = """## Shared arguments
+
+These mean the same in every command that takes them. `[CREDENTIALS]` stands for the options from
+`--token-file` to `--key`, which a command needs when it is given an address.
+"""
+CREDENTIALS = "Credentials"
+"""The panel of `--help` that holds those options."""
 
 
 def run_file_page() -> str:
@@ -56,22 +63,34 @@ def run_file_page() -> str:
     fields = RunConfig.model_fields
     sections = {n: None if f.description else _section_in(f.annotation) for n, f in fields.items()}
     tables = [_table("Top level", [_row(n, f) for n, f in fields.items() if not sections[n]])]
-    tables += [_table(f"`{n}`", list(_rows(inner, ""))) for n, inner in sections.items() if inner]
+    tables += [
+        _table(f"`{n}`", list(_rows(inner, "", {}))) for n, inner in sections.items() if inner
+    ]
     return "\n".join([NOTICE, RUN_FILE, *tables])
 
 
-def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
-    listed: dict[type[BaseModel], str] = {}
+def _rows(
+    section: type[BaseModel], prefix: str, listed: dict[tuple[str, str], str]
+) -> Iterator[str]:
+    """A key that several parts of a table share is described once, under the first of them.
+
+    `listed` has that first part's prefix, by the key's name and description.
+    """
+    repeated: dict[str, list[str]] = {}
     for name, field in section.model_fields.items():
-        key = prefix + (field.alias or name)
+        name = field.alias or name
         inner = _section_in(field.annotation)
         if field.description or not inner:
-            yield _row(key, field)
-        if inner in listed:
-            yield f"| `{key}.*` |  | As under `{listed[inner]}`. |"
-        elif inner:
-            listed[inner] = key
-            yield from _rows(inner, f"{key}.")
+            first = listed.setdefault((name, _row(name, field)), prefix)
+            if first != prefix:
+                repeated.setdefault(first, []).append(f"`{name}`")
+                continue
+            yield _row(prefix + name, field)
+        if inner:
+            yield from _rows(inner, f"{prefix}{name}.", listed)
+    if repeated:
+        parts = (f"{', '.join(names)} as under `{first[:-1]}`" for first, names in repeated.items())
+        yield f"| `{prefix}*` |  | Takes {'; '.join(parts)}. |"
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
@@ -110,27 +129,54 @@ def _cell(text: str) -> str:
 
 
 def commands_page() -> str:
+    """A section for each command. An argument that three or more share is described once."""
     group: Any = typer.main.get_command(app)
-    return "\n".join([NOTICE, COMMANDS, *(_command(*item) for item in group.commands.items())])
+    uses = Counter(_item(p) for command in group.commands.values() for p in _parameters(command))
+    shared = [item for item, count in uses.items() if count >= 3]
+    sections = [_command(name, command, shared) for name, command in group.commands.items()]
+    return "\n".join([NOTICE, COMMANDS, *sections, SHARED, *shared, ""])
 
 
-def _command(name: str, command: Any) -> str:
-    usage, rows = [f"tunixctl {name}"], []
-    for parameter in (p for p in command.params if not p.hidden):
-        choices = "|".join(getattr(parameter.type_descriptor.annotation, "__members__", ()))
-        if isinstance(parameter, typer.core.TyperArgument):
-            label = parameter.metavar or parameter.name.upper()
-            usage.append(label)
-        else:
-            value = parameter.metavar or choices or parameter.name.rpartition("_")[2].upper()
-            label = max(parameter.opts, key=len) + ("" if parameter.is_flag else f" {value}")
-            usage += [label] * parameter.required
-        shown = str(parameter.default) not in ("None", "False", "") and not parameter.required
-        meaning = (parameter.help or choices) + (f" Default: {parameter.default}." if shown else "")
-        rows.append(f"| `{_cell(label)}` | {_cell(meaning)} |")
-    lines = [f"## {name}\n", f"`{' '.join(usage)}`\n", inspect.cleandoc(command.help) + "\n"]
-    lines.append(f"Example: `{command.epilog.removeprefix('Example: ')}`\n")
-    return "\n".join([*lines, "| Argument | Meaning |", "|---|---|", *rows, ""])
+def _command(name: str, command: Any, shared: list[str]) -> str:
+    usage = [f"tunixctl {name}"]
+    for parameter in _parameters(command):
+        if _is_argument(parameter) or parameter.required:
+            usage.append(_label(parameter))
+        elif parameter.rich_help_panel == CREDENTIALS:
+            usage.append("[CREDENTIALS]")
+        elif _item(parameter) in shared:
+            usage.append(f"[{_label(parameter)}]")
+    lines = [f"## {name}\n", f"`{' '.join(dict.fromkeys(usage))}`\n"]
+    lines.append(inspect.cleandoc(command.help) + "\n")
+    if own := [item for item in map(_item, _parameters(command)) if item not in shared]:
+        lines += [*own, ""]
+    return "\n".join([*lines, f"Example: `{command.epilog.removeprefix('Example: ')}`\n"])
+
+
+def _parameters(command: Any) -> list[Any]:
+    return [parameter for parameter in command.params if not parameter.hidden]
+
+
+def _is_argument(parameter: Any) -> bool:
+    return isinstance(parameter, typer.core.TyperArgument)
+
+
+def _values(parameter: Any) -> str:
+    return "|".join(getattr(parameter.type_descriptor.annotation, "__members__", ()))
+
+
+def _label(parameter: Any) -> str:
+    if _is_argument(parameter):
+        return str(parameter.metavar or parameter.name.upper())
+    value = parameter.metavar or _values(parameter) or parameter.name.rpartition("_")[2].upper()
+    return str(max(parameter.opts, key=len)) + ("" if parameter.is_flag else f" {value}")
+
+
+def _item(parameter: Any) -> str:
+    meaning = " ".join((parameter.help or _values(parameter)).split())
+    if str(parameter.default) not in ("None", "False", "") and not parameter.required:
+        meaning += f" Default: {parameter.default}."
+    return f"- `{_label(parameter)}`: {meaning}"
 
 
 def main() -> None:

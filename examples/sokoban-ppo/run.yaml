@@ -1,5 +1,10 @@
 # PPO on Sokoban, with the settings that GRL (github.com/lmgame-org/GRL) uses on Tunix.
-# It needs an accelerator. docs/ppo.md says where the two differ.
+# It needs an accelerator, and has not been trained. It differs from GRL in these ways:
+# - The levels and prompts are SokobanEnvironment's, and ten moves can solve every level.
+# - Each reward counts at the reply that earned it. GRL adds them up at the last token.
+# - Advantages are not standardized over the batch, so the KL and entropy terms weigh differently.
+# - The KL term is added to the loss. GRL takes it off the rewards.
+# - `value_clip` compares with the values of one update earlier.
 model: Qwen/Qwen2.5-0.5B-Instruct
 run_dir: runs/sokoban
 environments:

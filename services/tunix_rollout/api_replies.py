@@ -2,6 +2,9 @@
 
 Agents and the program loop read tool calls from a reply's text, and an API keeps them apart. So each
 reply is spelt out as a local model would have written it, and each prompt is taken apart again.
+
+Tools go in the request's `tools`, so an agent's own `describe_tools` is not used. A prompt with a
+prefill cannot be sent. The stored episode has `messages`, but no tokens or `replies`.
 """
 
 import itertools

@@ -1,7 +1,6 @@
 """Rules for the source that no linter checks."""
 
 import ast
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -28,12 +27,6 @@ def test_every_public_class_has_a_docstring():
 
 def test_no_two_public_classes_have_one_name():
     assert [name for name, count in Counter(c.name for c in CLASSES).items() if count > 1] == []
-
-
-def test_the_walk_through_an_episode_names_files_that_exist():
-    text = (ROOT / "docs/architecture.md").read_text()
-    links = re.findall(r"\]\(\.\./([\w/.]+)\)", text)
-    assert links and [link for link in links if not (ROOT / link).exists()] == []
 
 
 def test_the_broker_and_its_algorithm_load_no_jax():

@@ -58,5 +58,8 @@ def last_reply() -> ReplyInfo | None:
 
     Call it from an agent, an environment, a tool or a reward function. It returns None before the
     first reply, and outside an episode.
+
+    It also returns None in a thread that your own code has started. `tunixctl play` has no
+    tokenizer, and counts a token for each character and one for the end.
     """
     return LAST_REPLY.get()

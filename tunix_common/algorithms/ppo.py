@@ -10,6 +10,10 @@ a discount, and the trainer runs GAE's recursion along each row. Only a segment'
 share a row. Where the next action is in another segment, the broker therefore adds the discounted
 rewards that followed, and sets the discount to 0: from there on, lambda is 1.
 This is what makes the gradient the same in any layout.
+
+Each episode is trained once, so `value_clip` has no earlier epoch to compare with. It compares with
+the critic as it was before its last update, which costs a copy of the critic and a forward pass.
+Whatever a user's `advantage` function returns for an episode or a reply is taken as its reward.
 """
 
 from __future__ import annotations

@@ -35,7 +35,7 @@ class TaskSource(Section):
     generator: Reference | None = None
     """In place of `file`: a function that yields dicts. `tasks: file.py:name` is short for this."""
     harbor: LocalPath | None = None
-    """In place of `file`: a folder of [Harbor's task folders](other-environments.md#harbor)."""
+    """In place of `file`: a folder of [Harbor's task folders](workloads.md#harbor)."""
     rename: dict[str, str | None] = Field(default_factory=dict)
     """New names for columns, as in `{problem: question}`. The name `null` drops a column."""
     limit: PositiveInt | None = None

@@ -135,7 +135,7 @@ class TrainConfig(Section):
     critic_warmup_steps: NonNegativeInt = 0
     """For `ppo`: the first so many steps train only the critic."""
     teacher: Annotated[str | None, BeforeValidator(_folder_or_name)] = None
-    """For `distill`: [the model to learn from](distillation.md), as a name on the Hub or a folder."""
+    """For `distill`: [the model to learn from](algorithms.md#distillation), as a name or a folder."""
     teacher_replicas: PositiveInt = 1
     """How many teachers to start."""
     reward_weight: NonNegativeFloat = 0

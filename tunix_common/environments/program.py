@@ -90,6 +90,10 @@ class ProgramEnvironment(BaseTaskEnv):
 
     A subclass may override `solve` instead, set up in `_initial_observation`, and grade in
     `final_reward_fn`.
+
+    A command's answer is the last MiB that it prints. `tunixctl play` shows its standard error, and
+    the host logs the end of that after a failure. With many functions at once, building an SDK's
+    client for each costs the most, so let them share an `http_client`.
     """
 
     def __init__(

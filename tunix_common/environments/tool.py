@@ -23,6 +23,10 @@ class ToolEnvironment(BaseTaskEnv):
     that plain methods take turns in the thread that built the environment. A call that is malformed,
     raises or outlasts `tool_timeout` gives the model a text that starts with `Error:`, and the episode
     goes on.
+
+    A plain tool that outlasts its limit cannot be killed, so it runs on and its result is ignored.
+    This class's own step is plain: from an `async` step in a subclass, call it with
+    `await asyncio.to_thread(super()._step_impl, action)`.
     """
 
     def __init__(

@@ -28,6 +28,10 @@ class BrowserEnvironment(BaseTaskEnv):
     A task has an `env_id`, such as `miniwob.click-button` or `webarena.310`, and may have a `seed`.
     The model sees the page's accessibility tree, cut to `max_page` characters, and replies with one
     of `actions`, such as `click('12')`. The reward is the benchmark's. Needs the `browser` extra.
+
+    The last allowed call in a reply is made, its arguments must be literals, and nothing else in
+    the reply is run. `chromium` is the browser's program: by default the one on the PATH, or else
+    Playwright's own.
     """
 
     _page: Any = None

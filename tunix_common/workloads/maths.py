@@ -28,6 +28,9 @@ class MathEnvironment(BaseTaskEnv):
     A task has a `question`, `problem` or `prompt`, which may be messages, and an `answer`, which may
     be a GSM8K solution. Rows in verl's layout work too. Equivalent forms count as equal. The think
     block is ignored, and a reply whose check runs out of CPU time earns 0. Needs the `math` extra.
+
+    A decimal must match to 6 places, and to 4 significant digits if that is more. `instructions`
+    follows the question, and by default asks for a boxed answer.
     """
 
     def __init__(

@@ -24,6 +24,9 @@ class McpEnvironment(ToolEnvironment):
     Besides functions, `tools` may list the MCP SDK's server objects, which run in this process.
     Each episode opens its own sessions, so a command is started once for each episode. Needs the
     `mcp` extra.
+
+    A command may have `env` and `cwd`, and a URL a `token_file`. These paths are not relative to
+    the run file. The model sees a result's text, and `[image]` for an image.
     """
 
     def __init__(

@@ -35,6 +35,9 @@ class OpenEnvEnvironment(BaseTaskEnv):
     If the server's action has one field, a reply is that field's value. If it has several, a reply
     holds them as a JSON object. A server of tools needs `ToolAgent`, and a reply with no call ends the
     episode. `instructions` replaces the text that tells the model how to reply.
+
+    A null reward counts as 0. An action that does not fit the schema is explained to the model, and
+    costs a turn. If the server is full, the episode waits. The server is sent no credentials.
     """
 
     def __init__(

@@ -47,6 +47,10 @@ class ReasoningGymEnvironment(Sandboxed):
     `options` are the dataset's own settings. The reply's last `<answer>` block, or else all that
     follows its think block, earns what the dataset's scorer gives it. Needs the `reasoning-gym`
     extra, or a `sandbox` whose image has that package.
+
+    Many scorers give part marks, as for an answer that merely contains the right one, and
+    `game_of_life_halting` can give 1 to any text. An answer earns 0 if its scorer raises or runs
+    out of time. In a sandbox, an answer that is written to attack its scorer could forge its score.
     """
 
     def __init__(

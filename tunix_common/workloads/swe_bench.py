@@ -39,6 +39,13 @@ class SweBenchEnvironment(SandboxEnvironment):
     A task is a row of a SWE-bench dataset, or a repository of your own with an `image` and a
     `test_command`. When the episode ends, the model's diff is graded in a new container. It earns 1
     if every test of FAIL_TO_PASS and PASS_TO_PASS passes, else 0. Needs the `swebench` extra.
+
+    A published row needs `image`, `eval_script` and `log_parser`, as `swebench` 5 reads them. A row
+    of your own may add `test_patch`, the gold `patch`, `workdir`, a `base_commit` to check out, and
+    a `log_parser`. The default parser needs `pytest -rA`, and the image needs git.
+
+    An empty diff, one that does not apply, and tests that outlast `test_timeout` earn 0. The image
+    files of multimodal instances are not fetched.
     """
 
     def __init__(

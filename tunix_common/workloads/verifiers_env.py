@@ -26,6 +26,10 @@ class VerifiersEnvironment(ProgramEnvironment):
     `config` is what verifiers' own files have under `[env]`: the `taskset`, and the `agent` with its
     harness and runtime. The tasks come from `verifiers_tasks`. `python` is one that has verifiers and
     the taskset, by default the host's own.
+
+    The runtime must be named and local, since verifiers' default is Prime's cloud. Its judges still
+    call the endpoint in their own settings, which by default is Prime's. Each episode starts a
+    Python and its own tool servers, which takes seconds of CPU, so give a costly server a `url`.
     """
 
     def __init__(

@@ -3,6 +3,9 @@
 The figures, the task, the messages and the tokens have columns of their own, for pandas and DuckDB.
 The column `rest` holds what is left of the `Episode` message, so that it reads back exactly. A group
 is never split between row groups, and so reading an episode fetches a few megabytes of a large file.
+
+A file's name begins with its run folder's id, so runs can share an archive. Their episodes' ids
+then repeat, so choose one run's files by that prefix.
 """
 
 import contextlib

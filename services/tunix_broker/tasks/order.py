@@ -3,6 +3,9 @@
 The tasks are shuffled anew for every pass, and a *place* counts through all passes: with 100 tasks,
 place 250 is the 51st task of the third pass. The log has each group's place and rewards, which is all
 that a restarted broker needs to go on with the same choices.
+
+If the number of tasks changes between starts, so does the order. The current pass may then repeat
+or miss some tasks, and `draw: by_success` forgets what it knew of them.
 """
 
 import functools

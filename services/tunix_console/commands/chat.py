@@ -47,7 +47,12 @@ def chat(
     ] = None,
     step: Step = None,
 ) -> None:
-    """Talk to a trained model, with its run's system prompt and tools, or serve it."""
+    """Talk to a trained model, with its run's system prompt and tools, or serve it.
+
+    In the terminal, end a line with a backslash to continue it. Overrides such as
+    rollout.max_turn_tokens=500 or eval.temperature=0 change how it replies. With --listen, a
+    client's temperature and max_tokens apply, but its top_p does not.
+    """
     from tunix_console.chat import settings
     from tunix_console.chat.server import Listening, ModelServer
     from tunix_console.views.transcripts import plain_console

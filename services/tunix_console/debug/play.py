@@ -2,6 +2,10 @@
 
 The agent and a hosted environment run in this process, so their exceptions show whole and
 `breakpoint()` works. No limit on time or tokens applies.
+
+Tools are always described in the system prompt, whereas in training they go through the model's
+chat template if it takes them. The syntax of a call follows that template only if the model is on
+disk.
 """
 
 import asyncio

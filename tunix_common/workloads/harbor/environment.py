@@ -79,6 +79,11 @@ class HarborEnvironment(_HarborWorkspace, SandboxEnvironment):
     and give the reward. The container has no network unless `network` is true. `variables` fills in a
     task's `${NAME}`. Before a task is first played its own solution must earn more than 0, unless
     `check_solution` is false.
+
+    A task's `cpus`, `memory_mb`, `workdir`, `env`, `user` and time-outs are honoured, and
+    `storage_mb` is not. Only the time in commands counts toward the agent's time-out, and
+    `episode_timeout` must have room for that and the tests'. No `ENTRYPOINT` runs, and the agent's
+    processes are killed before the tests. A task whose network has an allowlist gets no network.
     """
 
     def __init__(
