@@ -22,6 +22,7 @@ from benchmarks.report import print_table
 from benchmarks.servers import cpu_seconds, service
 from tests.support.episodes import make_segment
 from tests.support.runs import write_run_file
+from tests.support.sizes import write_config
 from tunix_broker.store.run_store import RunStore
 from tunix_common.config import load_run_file
 from tunix_common.protos.broker_pb2 import (
@@ -147,8 +148,7 @@ async def _started(episodes: dict[str, object]) -> AsyncIterator[_Run]:
     (address,) = reserve_addresses(1)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "model").mkdir()
-        (folder / "model/config.json").write_text(json.dumps({"vocab_size": VOCABULARY}))
+        write_config(folder / "model", "Qwen3-8B", vocab_size=VOCABULARY)
         run_file = write_run_file(
             folder,
             folder / "model",

@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks.servers import cpu_seconds, service
 from tests.support.runs import write_run_file
+from tests.support.sizes import write_config
 from tunix_common.config import RunConfig, load_run_file
 from tunix_common.config.changes import recipe
 from tunix_common.protos.broker_pb2 import (
@@ -65,8 +66,7 @@ async def run_broker(
     (address,) = reserve_addresses(1)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "model").mkdir()
-        (folder / "model/config.json").write_text(json.dumps({"vocab_size": VOCABULARY}))
+        write_config(folder / "model", "Qwen3-8B", vocab_size=VOCABULARY)
         run_file = write_run_file(
             folder,
             folder / "model",

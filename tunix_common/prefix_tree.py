@@ -35,9 +35,10 @@ def shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def build_tree(sequences: Sequence[np.ndarray]) -> Tree:
-    """Merges int32 sequences, so that each distinct prefix is one node."""
+    """Merges sequences of one integer type, so that each distinct prefix is one node."""
     most = sum(map(len, sequences))
-    values, positions, subtree_end = np.empty((3, most), np.int32)
+    values = np.empty(most, sequences[0].dtype if sequences else np.int32)
+    positions, subtree_end = np.empty((2, most), np.int32)
     paths = [np.empty(0, np.int32)] * len(sequences)
     size = 0
     previous = path = np.empty(0, np.int32)

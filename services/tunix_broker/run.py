@@ -45,7 +45,7 @@ class Run:
         self.config = config
         self._more_metrics = more_metrics
         self.store = store
-        self.vocabulary = inputs.vocabulary
+        self.vocabulary, self.routes = inputs.vocabulary, inputs.routes
         self.max_tokens = config.rollout.max_episode_tokens
         self.algorithm = algorithm_of(config.train)
         self.algorithm.check()
@@ -173,7 +173,9 @@ class Run:
         send(TrainResponse(welcome=Welcome(published=self.admission.published)))
         if hello.saved.step:
             send(TrainResponse(retain=self.fencing.record(hello.saved)))
-        feed = Feed(self.config, self.store, hello.version, hello.buckets, hello.row_costs)
+        feed = Feed(
+            self.config, self.store, hello.version, hello.buckets, hello.row_costs, self.routes
+        )
         self.trainer = TrainerLink(feed, send, close, hello.shares_devices)
         return self.trainer
 

@@ -152,6 +152,7 @@ class _Attempt:
                 min_version=lease.version,
                 sampling=self._sampling,
                 seeds=np.random.default_rng([config.seed, lease.seed, index, attempts]),
+                records_routes=config.train.router_replay and not lease.evaluation,
             )
         )
         self._charged_until = 0.0

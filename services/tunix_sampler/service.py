@@ -11,7 +11,9 @@ import grpc
 import numpy as np
 
 from tunix_common.config import RunConfig
-from tunix_common.models.hub import model_folder, read_config
+from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
+from tunix_common.models.routes import replayed_routes
 from tunix_common.protos import sampler_pb2, sampler_pb2_grpc
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.rpc.arrays import INT, pack_floats, pack_ints, unpack_ints
@@ -41,7 +43,8 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
 
     def __init__(self, config: RunConfig, engine: Engine, pacing: Pacing) -> None:
         self._max_tokens = config.rollout.max_episode_tokens
-        self._vocabulary = read_config(model_folder(config.model))["vocab_size"]
+        model = read_model_config(model_folder(config.model))
+        self._vocabulary, self._routes = model.vocabulary, replayed_routes(config, model)
         self._engine = engine
         self._pacing = pacing
         self.accepting = False
@@ -73,6 +76,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
         await self._pacing.reach(request.min_version)
         waited = time.monotonic() - start
         stops = frozenset(request.stop_tokens)
+        wants_routes = self._routes is not None and request.HasField("routes_from")
         chunks = self._engine.generate(
             Request(
                 prompt,
@@ -82,6 +86,7 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
                 request.seed,
                 top_p=request.top_p or 1.0,
                 top_k=request.top_k if request.top_k < self._vocabulary else 0,
+                routes_from=request.routes_from if wants_routes else None,
             )
         )
         reply: list[int] = []
@@ -97,6 +102,9 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
                         weights_seconds=waited,
                         queue_seconds=chunk.queue_seconds,
                     )
+                    if self._routes and chunk.routes is not None:
+                        response.routes = self._routes.pack(chunk.routes)
+                        response.routed = len(chunk.routes)
                     await context.write(response)
         recorder.count("sampled_tokens", len(reply))
         return np.array(reply, INT)
@@ -118,6 +126,8 @@ class Sampler(sampler_pb2_grpc.SamplerServiceServicer):
             return "The temperature must be finite and not negative."
         if not 0 <= request.top_p <= 1 or request.top_k < 0:
             return "`top_p` must be from 0 to 1, and `top_k` not negative."
+        if not 0 <= request.routes_from <= length:
+            return "`routes_from` is outside the prompt."
         return None
 
 

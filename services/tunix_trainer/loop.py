@@ -34,6 +34,7 @@ from tunix_common.protos.broker_pb2 import (
     TrainResponse,
 )
 from tunix_common.rpc.channels import reconnecting
+from tunix_common.rpc.routes import RoutePieces
 from tunix_common.rpc.streams import Stream
 from tunix_common.runtime import watchdog
 from tunix_common.runtime.sharing import Turns
@@ -181,10 +182,11 @@ class TrainingLoop:
             self._served = None
             async with self._in_use:
                 await self._offer_weights()
+            pieces = RoutePieces()
             while True:
-                response = await stream.receive()
-                async with self._in_use:
-                    await self._obey(response)
+                if response := pieces.completed(await stream.receive()):
+                    async with self._in_use:
+                        await self._obey(response)
         finally:
             self._stream = None
             stream.close()

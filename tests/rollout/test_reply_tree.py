@@ -296,3 +296,24 @@ def test_however_the_history_is_cut_each_reply_is_trained_once_after_its_own_pro
         assert reply.start == len(prompt)
     trained = sum(len(talk.sampled(place)) for place in range(len(episode.segments)))
     assert trained == sum(len(tokens) for _, _, tokens in turns)
+
+
+async def test_routes_follow_their_tokens_through_a_cut_and_a_branch(tmp_path):
+    async def generate(segment, max_tokens, is_over):
+        segment.add_sampled(pack_ints([A, C, B, B]), pack_floats([-1] * 4), pack_ints([0] * 4))
+        # As a sampler does. Here a token's route is its own id.
+        lacking = segment.tokens(segment.routed, len(segment) - 1)
+        segment.add_routes(lacking, len(unpack_ints(lacking)))
+
+    write_tokenizer(tmp_path)
+    tree = ReplyTree(Chat(tmp_path, {}), generate, max_tokens=128, max_reply_tokens=8, stops=["c"])
+    start = [{"role": "user", "content": "a"}]
+    first = await tree.sample(start)
+    for question in "bc":
+        said = [{"role": "assistant", "content": first.text}, {"role": "user", "content": question}]
+        await tree.sample(start + said)
+    tree.write_replies(episode := Episode())
+    trunk, branch = episode.segments
+    assert (trunk.routes_start, trunk.routes) == (0, trunk.tokens)
+    assert branch.routes_start == first.end - 1
+    assert branch.routes == branch.tokens[4 * branch.routes_start :]

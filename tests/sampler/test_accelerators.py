@@ -106,8 +106,6 @@ def test_a_step_gathers_the_logits_and_no_weights(tmp_path):
 def cases():
     for accelerator in ("v6e", "H100", "T4"):
         for family in FAMILIES:
-            if family.startswith("qwen3_5"):
-                continue
             is_quick = (accelerator, family) == ("H100", "gemma2")
             yield pytest.param(accelerator, family, marks=[] if is_quick else [pytest.mark.slow])
 

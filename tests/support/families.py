@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.support.tiny import write_model
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Decoder, bind, shapes_of
+from tunix_common.models.decoder import Decoder, Operators, bind, shapes_of
 from tunix_common.models.tensors import StoredTensors, stack_param
 from tunix_common.prefix_tree import build_tree
 from tunix_trainer.attention.backends import plain_attention
@@ -114,6 +114,15 @@ def write_family(folder, name):
 
 def tree_logits(folder, sequences=SEQUENCES):
     """Our logits for each sequence, computed in one row as the trainer packs them."""
+    return _in_one_row(folder, sequences)[0]
+
+
+def tree_routes(folder, sequences):
+    """Likewise, the experts that the routers choose."""
+    return _in_one_row(folder, sequences)[1]
+
+
+def _in_one_row(folder, sequences):
     config, tree = read_model_config(folder), build_tree(sequences)
     tensors, decoder = StoredTensors(folder, config), Decoder(config)
 
@@ -121,7 +130,8 @@ def tree_logits(folder, sequences=SEQUENCES):
     def forward(params):
         model, positions = bind(decoder, params), tree.positions[None]
         attend = plain_attention(tree.subtree_end[None], positions, config.attention_cap)
-        return model.logits(model(tree.values[None], positions, attend))[0]
+        hidden, routes = model.forward(tree.values[None], positions, Operators(attend))
+        return model.logits(hidden), routes
 
-    logits = forward({name: stack_param(name, tensors, config) for name in shapes_of(decoder)})
-    return [np.asarray(logits)[path] for path in tree.paths]
+    found = forward({name: stack_param(name, tensors, config) for name in shapes_of(decoder)})
+    return jax.tree.map(lambda row: [np.asarray(row)[0, path] for path in tree.paths], found)

@@ -49,6 +49,9 @@ class SamplerConfig(Section):
 
     `tunixctl train` takes less if [the device's memory](one-machine.md#memory) requires it.
     """
+    saved_states: PositiveInt | None = None
+    """How many states of linear attention the embedded engine keeps for episodes between two turns.
+    By default, `max_sequences`."""
     differences: Literal["auto", "always", "never"] = "auto"
     """Whether a version travels as a difference. `auto` means in bfloat16, if few weights changed."""
     join_tolerance: PositiveFloat | None = None

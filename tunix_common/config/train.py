@@ -140,6 +140,8 @@ class TrainConfig(Section):
     """How many teachers to start."""
     reward_weight: NonNegativeFloat = 0
     """For `distill`: how much of the rewards' advantage is added to the teacher's."""
+    router_replay: bool = True
+    """In a mixture of experts, train each token with the experts that the sampler used for it."""
     lora: LoraConfig | None = None
     """Train a low-rank adapter, and leave the model's own weights as they are."""
     critic_lora: LoraConfig | None = None

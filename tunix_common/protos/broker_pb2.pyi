@@ -236,20 +236,22 @@ class ListCheckpointsResponse(_message.Message):
     def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
-    __slots__ = ("welcome", "micro_batch", "close", "save", "stop", "retain")
+    __slots__ = ("welcome", "micro_batch", "close", "save", "stop", "retain", "routes")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     RETAIN_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     micro_batch: MicroBatch
     close: CloseStep
     save: Save
     stop: Stop
     retain: Retain
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., micro_batch: _Optional[_Union[MicroBatch, _Mapping]] = ..., close: _Optional[_Union[CloseStep, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., retain: _Optional[_Union[Retain, _Mapping]] = ...) -> None: ...
+    routes: bytes
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., micro_batch: _Optional[_Union[MicroBatch, _Mapping]] = ..., close: _Optional[_Union[CloseStep, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., retain: _Optional[_Union[Retain, _Mapping]] = ..., routes: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("published",)
@@ -258,7 +260,7 @@ class Welcome(_message.Message):
     def __init__(self, published: _Optional[int] = ...) -> None: ...
 
 class MicroBatch(_message.Message):
-    __slots__ = ("step", "bucket", "tokens", "positions", "subtree_end", "sources", "targets", "logprobs", "advantages", "weights", "episodes", "environments", "columns")
+    __slots__ = ("step", "bucket", "tokens", "positions", "subtree_end", "sources", "targets", "logprobs", "advantages", "weights", "episodes", "environments", "columns", "routes")
     class ColumnsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -279,6 +281,7 @@ class MicroBatch(_message.Message):
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     step: int
     bucket: Bucket
     tokens: bytes
@@ -292,7 +295,8 @@ class MicroBatch(_message.Message):
     episodes: bytes
     environments: bytes
     columns: _containers.ScalarMap[str, bytes]
-    def __init__(self, step: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., tokens: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., subtree_end: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., advantages: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., episodes: _Optional[bytes] = ..., environments: _Optional[bytes] = ..., columns: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    routes: bytes
+    def __init__(self, step: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., tokens: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., subtree_end: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., advantages: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., episodes: _Optional[bytes] = ..., environments: _Optional[bytes] = ..., columns: _Optional[_Mapping[str, bytes]] = ..., routes: _Optional[bytes] = ...) -> None: ...
 
 class CloseStep(_message.Message):
     __slots__ = ("step", "denominator")

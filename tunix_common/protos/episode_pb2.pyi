@@ -116,20 +116,24 @@ class Reply(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., parent: _Optional[int] = ..., message: _Optional[int] = ..., text: _Optional[str] = ..., finish: _Optional[_Union[Reply.Finish, str]] = ..., reward: _Optional[float] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("tokens", "logprobs", "versions", "messages_json", "teacher_logprobs", "tools_json")
+    __slots__ = ("tokens", "logprobs", "versions", "messages_json", "teacher_logprobs", "tools_json", "routes", "routes_start")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     TEACHER_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_START_FIELD_NUMBER: _ClassVar[int]
     tokens: bytes
     logprobs: bytes
     versions: bytes
     messages_json: str
     teacher_logprobs: bytes
     tools_json: str
-    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., messages_json: _Optional[str] = ..., teacher_logprobs: _Optional[bytes] = ..., tools_json: _Optional[str] = ...) -> None: ...
+    routes: bytes
+    routes_start: int
+    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., messages_json: _Optional[str] = ..., teacher_logprobs: _Optional[bytes] = ..., tools_json: _Optional[str] = ..., routes: _Optional[bytes] = ..., routes_start: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("name", "start", "end", "detail")

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/sampler.proto\x12\x11tunix.platform.v1\"\xae\x01\n\x0fGenerateRequest\x12\x0c\n\x04keep\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\x05\x12\x13\n\x0bmin_version\x18\x06 \x01(\x05\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\r\n\x05top_p\x18\x08 \x01(\x01\x12\r\n\x05top_k\x18\t \x01(\x05\"\xf8\x01\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12:\n\x06\x66inish\x18\x04 \x01(\x0e\x32*.tunix.platform.v1.GenerateResponse.Finish\x12\x17\n\x0fweights_seconds\x18\x05 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32i\n\x0eSamplerService\x12W\n\x08Generate\x12\".tunix.platform.v1.GenerateRequest\x1a#.tunix.platform.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunix/platform/v1/sampler.proto\x12\x11tunix.platform.v1\"\xd8\x01\n\x0fGenerateRequest\x12\x0c\n\x04keep\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\x05\x12\x13\n\x0bmin_version\x18\x06 \x01(\x05\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\r\n\x05top_p\x18\x08 \x01(\x01\x12\r\n\x05top_k\x18\t \x01(\x05\x12\x18\n\x0broutes_from\x18\n \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_routes_from\"\x98\x02\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12:\n\x06\x66inish\x18\x04 \x01(\x0e\x32*.tunix.platform.v1.GenerateResponse.Finish\x12\x17\n\x0fweights_seconds\x18\x05 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12\x0e\n\x06routes\x18\x07 \x01(\x0c\x12\x0e\n\x06routed\x18\x08 \x01(\x05\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32i\n\x0eSamplerService\x12W\n\x08Generate\x12\".tunix.platform.v1.GenerateRequest\x1a#.tunix.platform.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,11 +22,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tunix_common.protos.sampler
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=55
-  _globals['_GENERATEREQUEST']._serialized_end=229
-  _globals['_GENERATERESPONSE']._serialized_start=232
-  _globals['_GENERATERESPONSE']._serialized_end=480
-  _globals['_GENERATERESPONSE_FINISH']._serialized_start=412
-  _globals['_GENERATERESPONSE_FINISH']._serialized_end=480
-  _globals['_SAMPLERSERVICE']._serialized_start=482
-  _globals['_SAMPLERSERVICE']._serialized_end=587
+  _globals['_GENERATEREQUEST']._serialized_end=271
+  _globals['_GENERATERESPONSE']._serialized_start=274
+  _globals['_GENERATERESPONSE']._serialized_end=554
+  _globals['_GENERATERESPONSE_FINISH']._serialized_start=486
+  _globals['_GENERATERESPONSE_FINISH']._serialized_end=554
+  _globals['_SAMPLERSERVICE']._serialized_start=556
+  _globals['_SAMPLERSERVICE']._serialized_end=661
 # @@protoc_insertion_point(module_scope)

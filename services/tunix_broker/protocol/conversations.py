@@ -111,7 +111,11 @@ class WorkerConversation:
         elif episode.index not in group.missing:
             receipt.refusal = "its group has no such episode"
         elif fault := find_fault(
-            episode, range(group.version, run.admission.open_step), run.vocabulary, run.max_tokens
+            episode,
+            range(group.version, run.admission.open_step),
+            run.vocabulary,
+            run.max_tokens,
+            run.routes,
         ):
             _log.warning("refused episode %d of group %d: %s", episode.index, group.id, fault)
             receipt.refusal = fault

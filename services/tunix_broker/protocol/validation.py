@@ -10,6 +10,7 @@ from tunix_common.algorithms.base import Column
 from tunix_common.config import RunConfig
 from tunix_common.config.changes import differences
 from tunix_common.episodes import GRADED, NOT_SAMPLED, sampled_positions
+from tunix_common.models.routes import RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, Scores, ScoringOrder, TrainRequest, WorkerStatus
 from tunix_common.protos.episode_pb2 import Episode, Reply, Segment, Span
 from tunix_common.rpc.arrays import FLOAT, unpack_floats, unpack_ints
@@ -20,7 +21,13 @@ _MAX_EPISODE_REWARD = 1e15
 _MAX_SECONDS = 1e12
 
 
-def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: int) -> str | None:
+def find_fault(
+    episode: Episode,
+    versions: range,
+    vocabulary: int,
+    max_tokens: int,
+    routes: RouteFormat | None = None,
+) -> str | None:
     """Says what is wrong with the episode. `versions` are those that may have sampled it."""
     if episode.status not in (*GRADED, Episode.STATUS_TIMEOUT, Episode.STATUS_ERROR):
         return "it has no status"
@@ -38,6 +45,8 @@ def find_fault(episode: Episode, versions: range, vocabulary: int, max_tokens: i
     for segment in episode.segments:
         if fault := _segment_fault(segment, versions, vocabulary, max_tokens):
             return fault
+        if routes and not _routes_fit(segment, routes):
+            return "a segment's routes through the experts do not fit its tokens, or the model"
     return _replies_fault(episode) if episode.replies else None
 
 
@@ -139,6 +148,11 @@ def _segment_fault(
     if segment.teacher_logprobs:
         return "it has a teacher's logprobs before it was scored"
     return None
+
+
+def _routes_fit(segment: Segment, routes: RouteFormat) -> bool:
+    count, rest = divmod(len(segment.routes), routes.token_bytes)
+    return not rest and 0 <= segment.routes_start <= len(segment.tokens) // 4 - count
 
 
 def _messages_fault(messages_json: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What the broker reads before it starts: the tasks, and the size of the model's vocabulary."""
+"""What the broker reads before it starts: the tasks, and what episodes must fit in the model."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from tunix_broker.tasks import Tasks, open_tasks
 from tunix_broker.tasks.demonstrations import open_demonstrations
 from tunix_common.config import EnvironmentConfig, RunConfig
-from tunix_common.models.hub import model_folder, read_config
+from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
+from tunix_common.models.routes import RouteFormat, replayed_routes
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Inputs:
     tasks: Mapping[str, Sequence[str]]
     eval_tasks: Mapping[str, Sequence[str]]
     vocabulary: int
+    routes: RouteFormat | None = None
+    """Set if episodes carry their routes through the experts."""
 
 
 def read_inputs(config: RunConfig) -> Inputs:
@@ -30,12 +34,11 @@ def read_inputs(config: RunConfig) -> Inputs:
         for key in config.sources_of(environment):
             opened = held_out if key == "eval_tasks" else training
             opened[environment.name] = open_source(config, environment, key)
-    return Inputs(
-        training,
-        held_out,
+    if config.eval.api:
         # Episodes that were played through an API have no tokens.
-        0 if config.eval.api else read_config(model_folder(config.model))["vocab_size"],
-    )
+        return Inputs(training, held_out, vocabulary=0)
+    model = read_model_config(model_folder(config.model))
+    return Inputs(training, held_out, model.vocabulary, replayed_routes(config, model))
 
 
 def open_source(config: RunConfig, environment: EnvironmentConfig, key: str) -> Tasks:

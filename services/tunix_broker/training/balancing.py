@@ -105,7 +105,7 @@ def _lay_out(segments: Segments, row_length: int, tile: int) -> _Tree:
         return range(start // tile, (start + count - 1) // tile + 1)
 
     segments = sorted(segments, key=lambda segment: segment.order)
-    neighbours = itertools.pairwise(segment.tokens for segment in segments)
+    neighbours = itertools.pairwise(segment.labels for segment in segments)
     prefixes = itertools.chain([0], itertools.starmap(shared_prefix, neighbours))
     # Padding sees itself, so every tile on the diagonal is visited.
     tiles = {(block, block) for block in blocks(0, row_length)}

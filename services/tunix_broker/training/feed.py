@@ -4,6 +4,7 @@ The feed reads only the log, so a step in progress and a step sent again after a
 same path. A layout is logged before it is sent, and a logged layout is sent again as it was.
 """
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,11 +22,12 @@ from tunix_broker.training.packing import (
     segments_of,
     tie,
 )
-from tunix_common.algorithms.base import Advantage
+from tunix_broker.training.routes import with_routes
 from tunix_common.algorithms.registry import algorithm_of
 from tunix_common.config import RunConfig
+from tunix_common.models.routes import RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, CloseStep, RowCosts, Save, Stop, TrainResponse
-from tunix_common.protos.episode_pb2 import Episode
+from tunix_common.rpc.routes import in_messages
 
 # One for the trainer to compute and one waiting, so that it never waits for the network.
 _MAX_UNANSWERED = 2
@@ -52,7 +54,9 @@ class Feed:
         version: int,
         buckets: Sequence[Bucket],
         costs: RowCosts | None = None,
+        routes: RouteFormat | None = None,
     ) -> None:
+        self._routes = routes
         self._config = config
         self._store = store
         self._buckets = list(buckets)
@@ -121,16 +125,21 @@ class Feed:
     def _load(self, group: int) -> None:
         self._groups.add(group)
         environment = self._places.get(self._store.environment_of(group), -1)
+        segments, stored = [], []
         for id, advantage in self._store.advantages(group).items():
             if self._algorithm.has_gradient(advantage):
                 episode = self._store.episode(id)
-                for segment in self._segments_of(episode, advantage, environment):
-                    self._pending[segment.key] = segment
+                own = segments_of(episode, advantage, self._algorithm, environment)
+                segments += own
+                if self._routes:
+                    stored += [episode.segments[segment.key.segment] for segment in own]
+        if self._routes:
+            segments = with_routes(segments, stored, self._routes.token_bytes)
+        for _, of_episode in itertools.groupby(segments, key=lambda segment: segment.episode):
+            self._pending |= {segment.key: segment for segment in self._tied(list(of_episode))}
 
-    def _segments_of(
-        self, episode: Episode, advantage: Advantage, environment: int
-    ) -> list[TrainingSegment]:
-        segments = segments_of(episode, advantage, self._algorithm, environment)
+    def _tied(self, segments: list[TrainingSegment]) -> list[TrainingSegment]:
+        """One episode's segments, tied together if the loss needs that."""
         if len(segments) < 2 or not self._algorithm.needs_whole_episodes:
             return segments
         if tied := tie(segments, self._buckets[-1]):
@@ -138,8 +147,8 @@ class Feed:
         _log.warning(
             "episode %d of group %d does not fit one micro-batch, so each of its %d segments has a "
             "ratio of its own. A longer row in train.buckets would hold it",
-            episode.index,
-            episode.group,
+            segments[0].key.episode,
+            segments[0].key.group,
             len(segments),
         )
         return segments
@@ -177,7 +186,8 @@ class TrainerLink:
             if message is None:
                 return
             self.unanswered += 1
-            self.send(message)
+            for part in in_messages(message):
+                self.send(part)
 
     def ask_to_save(self, step: int) -> None:
         """Asks once for a checkpoint, after the trainer has been sent all of this step."""

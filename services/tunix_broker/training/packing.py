@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from numpy.typing import ArrayLike
 from tunix_broker.store.records import BatchLayout, SegmentKey
 from tunix_common.algorithms.base import Advantage, Algorithm, Column, SegmentTargets
 from tunix_common.episodes import NOT_SAMPLED
+from tunix_common.models.routes import UNKNOWN
 from tunix_common.prefix_tree import build_tree, shared_prefix
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.protos.episode_pb2 import Episode
@@ -32,6 +34,14 @@ _SLOT_BYTES, _TARGET_BYTES = 3 * 4, 3 * 4
 _FRAME_BYTES, _COLUMN_FRAME_BYTES = 256, 64
 
 
+class SharedRoutes(NamedTuple):
+    """A segment's routes through the experts, in a table that its whole group shares."""
+
+    table: np.ndarray  # uint8 [the group's distinct tokens, bytes of a route]
+    places: np.ndarray  # [length], each token's place in the table
+    labels: np.ndarray  # uint64 [length], a digest of each token's route above its id
+
+
 @dataclass(frozen=True, eq=False)
 class TrainingSegment:
     """A segment of an episode, cut down to what training needs. Its sampled tokens are the targets."""
@@ -43,6 +53,12 @@ class TrainingSegment:
     columns: Mapping[Column, ArrayLike]  # each [targets], or one value for all
     tied: bool = False
     """Whether it must share a micro-batch with the other segments of its episode."""
+    routes: SharedRoutes | None = None
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Segments share a prefix for as long as these agree. Their lowest 32 bits are the tokens."""
+        return self.routes.labels if self.routes else self.tokens
 
     @property
     def episode(self) -> tuple[int, int]:
@@ -51,7 +67,7 @@ class TrainingSegment:
     @cached_property
     def order(self) -> bytes:
         """Sorted by this, segments with a common prefix are neighbours."""
-        return self.tokens.tobytes()
+        return self.labels.tobytes()
 
 
 def segments_of(
@@ -101,11 +117,11 @@ class _Row:
         # It fits if it shares the tokens that there is no room for. Most tries fail here, and quickly.
         excess = self.length + len(segment.tokens) - bucket.length
         if excess > 0:
-            prefix = memoryview(segment.order)[: excess * segment.tokens.itemsize]
+            prefix = memoryview(segment.order)[: excess * segment.labels.itemsize]
             if not any(other.order.startswith(prefix) for other in neighbours):
                 return False
         shared = max(
-            (shared_prefix(other.tokens, segment.tokens) for other in neighbours), default=0
+            (shared_prefix(other.labels, segment.labels) for other in neighbours), default=0
         )
         self.segments.insert(place, segment)
         self.length += len(segment.tokens) - shared
@@ -222,18 +238,22 @@ def build_micro_batch(
     tokens, positions = np.zeros((2, *shape), np.int32)
     # A padding token is a tree of its own, so it attends to itself alone.
     subtree_end = np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (shape[0], 1))
+    members = [segments[key] for keys in layout.rows for key in keys]
+    route_bytes = members[0].routes.table.shape[1] if members[0].routes else 0
+    routes = np.full((*shape, route_bytes), UNKNOWN, np.uint8)
     sources, used = [], 0
     for row, keys in enumerate(layout.rows):
-        tree = build_tree([segments[key].tokens for key in keys])
+        tree = build_tree([segments[key].labels for key in keys])
         length = len(tree.values)
-        tokens[row, :length] = tree.values
+        tokens[row, :length] = tree.values.astype(np.int32)
         positions[row, :length] = tree.positions
         subtree_end[row, :length] = tree.subtree_end
         used += length
         for key, path in zip(keys, tree.paths, strict=True):
             sources.append(row * shape[1] + path[segments[key].sources])
+            if own := segments[key].routes:
+                routes[row, path] = own.table[own.places]
 
-    members = [segments[key] for keys in layout.rows for key in keys]
     counts = [len(segment.targets) for segment in members]
     # Tied segments share their episode's number, and any other has one of its own.
     numbers: dict[tuple[int, ...], int] = {}
@@ -247,6 +267,7 @@ def build_micro_batch(
         sources=pack_ints(np.concatenate(sources)),
         targets=pack_ints(np.concatenate([segment.targets for segment in members])),
         episodes=pack_ints(np.repeat(episodes, counts)),
+        routes=routes.tobytes(),
     )
     write_columns(batch, members)
     return batch, used

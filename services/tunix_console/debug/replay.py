@@ -16,6 +16,7 @@ from tunix_common.config.changes import TUNABLE, differences, recipe
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
+from tunix_common.models.routes import replayed_routes
 from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_trainer.checkpoints import CheckpointError, Checkpoints, read_params
@@ -73,7 +74,8 @@ class Replay:
                 self._learner = Learner(config, model)
                 self._learner.load_frozen(tensors)
                 self._learner.state, self._learner.version = state, step - 1
-            feed = Feed(config, self._store, step - 1, self._learner.buckets)
+            routes = replayed_routes(config, model)
+            feed = Feed(config, self._store, step - 1, self._learner.buckets, routes=routes)
             while (message := feed.next()) and message.HasField("micro_batch"):
                 self._learner.accumulate(message.micro_batch)
             assert message is not None

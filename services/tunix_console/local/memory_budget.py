@@ -10,7 +10,7 @@ from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.mesh import MeshShape
 from tunix_console.local.accelerators import Machine
-from tunix_sampler.engines.embedded.cache_shape import cache_size, stored_heads
+from tunix_sampler.engines.embedded.cache_shape import cache_size, state_slots, stored_heads
 from tunix_trainer.planning.sizes import run_sizes
 
 # In float32: the weight, Adam's two moments, and the sum of its gradients.
@@ -54,12 +54,14 @@ class MemoryBudget:
     def cache_bytes(self, tensor: int, tokens: int) -> float:
         """The embedded engine adds spare pages, and pads heads to suit the device's kernel."""
         config, model = self._config, self._model
+        states = state_slots(config, model) * self._sizes.state_bytes / tensor
         if config.sampler.engine != "jax":
-            return tokens * self._sizes.cached_token_bytes / tensor
+            return states + tokens * self._sizes.cached_token_bytes / tensor
         sequences, longest = config.sampler.max_sequences, config.rollout.max_episode_tokens
         slots = cache_size(self._platform, tokens, sequences, longest).slots
         heads, head_size = stored_heads(self._platform, model.kv_heads // tensor, model.head_size)
-        return slots * 2 * model.layers * heads * head_size * self._sizes.element_bytes
+        cached = 2 * len(model.attention_layers) * heads * head_size
+        return states + slots * cached * self._sizes.element_bytes
 
     def least_cache_tokens(self, episodes: int) -> int:
         """The run file's size, or else enough for so many of the longest episodes."""
@@ -96,6 +98,8 @@ class MemoryBudget:
             cures.append("remove `precision: float32`")
         if "sampler" in who and config.sampler.cache_tokens:
             cures.append("lower sampler.cache_tokens")
+        if "sampler" in who and self._model.linear:
+            cures.append("lower sampler.max_sequences or sampler.saved_states")
         cures += ["lower rollout.max_episode_tokens", "choose a smaller model"]
         raise InputError(
             f"The model does not fit: {who} would need at least {needed / 2**30:.1f} GiB on each "

@@ -34,6 +34,7 @@ _LEARNING = [
     ("tokens clipped", "clipped", ".1%"),
     ("replies cut off", "cut_off_replies", ".0%"),
     ("logprob gap to the sampler", "logprob_gap", ".1e"),
+    ("routes overruled by the sampler's", "routes_overruled", ".1%"),
     ("loss", "loss", ".3g"),
     ("critic's loss", "value_loss", ".3g"),
     ("KL from the teacher", "teacher_kl", ".3g"),

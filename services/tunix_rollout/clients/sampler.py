@@ -51,7 +51,9 @@ class SamplerClient:
         min_version: int,
         sampling: Sampling,
         seeds: np.random.Generator,
+        records_routes: bool = False,
     ) -> None:
+        self._records_routes = records_routes
         self._samplers = samplers
         self._timeline = timeline
         self._group = group
@@ -124,12 +126,14 @@ class SamplerClient:
             stop_tokens=self._samplers.stop_tokens,
             min_version=self._min_version,
             seed=int(self._seeds.integers(2**63)),
+            routes_from=segment.routed if self._records_routes else None,
         )
         with self._timeline.span(Cause.GENERATION) as span:
             await stream.send(request)
             while True:
                 response = await stream.receive()
                 segment.add_sampled(response.tokens, response.logprobs, response.versions)
+                segment.add_routes(response.routes, response.routed)
                 if (has_stopped := bool(is_over and is_over())) or response.finish:
                     break
         self._context, self._known = segment, len(segment)

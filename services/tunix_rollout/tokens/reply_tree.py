@@ -58,7 +58,7 @@ class NoRoom(Exception):
 class GrowingSegment:
     """One sequence of tokens, in which each prompt continues the reply before it."""
 
-    def __init__(self, tools: Sequence[Message], inherited: bytes = b"") -> None:
+    def __init__(self, tools: Sequence[Message], inherited: bytes = b"", routed: int = 0) -> None:
         self.tools = list(tools)
         self.messages: list[Message] = []
         """Copies of the messages in its latest prompt."""
@@ -66,6 +66,9 @@ class GrowingSegment:
         self._logprobs = bytearray()
         self._versions = bytearray()
         self.add_prompt(inherited)
+        self.routed = self._routes_start = routed
+        """How many tokens' routes through the experts are on record, here or in the parent's segment."""
+        self._routes = bytearray()
 
     def __len__(self) -> int:
         return len(self._tokens) // INT.itemsize
@@ -79,9 +82,17 @@ class GrowingSegment:
         self._logprobs += logprobs
         self._versions += versions
 
+    def add_routes(self, routes: bytes, count: int) -> None:
+        self._routes += routes
+        self.routed += count
+
     def cut(self, length: int) -> None:
         for array in (self._tokens, self._logprobs, self._versions):
             del array[length * INT.itemsize :]
+        if length < self.routed:
+            token_bytes = len(self._routes) // (self.routed - self._routes_start)
+            del self._routes[(length - self._routes_start) * token_bytes :]
+            self.routed = length
 
     def tokens(self, start: int = 0, end: int | None = None) -> bytes:
         """The packed ids in this range."""
@@ -93,6 +104,8 @@ class GrowingSegment:
             tokens=bytes(self._tokens),
             logprobs=bytes(self._logprobs),
             versions=bytes(self._versions),
+            routes=bytes(self._routes),
+            routes_start=self._routes_start,
         )
 
 
@@ -297,7 +310,8 @@ class ReplyTree:
         elif len(parent.segment.messages) == parent.position:
             return parent.segment  # No other prompt follows the parent yet.
         else:
-            segment = GrowingSegment(tools, inherited=parent.segment.tokens(0, parent.end))
+            routed = min(parent.segment.routed, parent.end - 1)
+            segment = GrowingSegment(tools, parent.segment.tokens(0, parent.end), routed)
             segment.messages = parent.prompt
         self._segments.append(segment)
         return segment

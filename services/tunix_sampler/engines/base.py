@@ -29,6 +29,8 @@ class Request:
     top_k: int = 0
     """0 keeps every token. It applies after the temperature, and before `top_p`. With either, the
     logprobs may be from before or after, so the reply must not be trained."""
+    routes_from: int | None = None
+    """Asks a mixture of experts for the routes of the prompt and the reply, from this position on."""
 
 
 @dataclass
@@ -44,6 +46,12 @@ class Chunk:
     finish: Literal["stop", "length"] | None = None
     queue_seconds: float = 0
     """Set with `finish`: how long the request waited before the engine worked on it."""
+    routes: np.ndarray | None = None
+    """[tokens, layers with experts, experts per token], going on from the earlier chunks' routes.
+
+    By the reply's end they reach up to its last token, which has not passed through the model. A
+    position keeps the route of the request's first pass over it. -1 marks one that is not known.
+    """
 
 
 class EngineDead(Exception):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tunix_common.algorithms.base import Column
 from tunix_common.config import RunConfig
+from tunix_common.models.routes import UNKNOWN, RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch
 from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_common.rpc.arrays import pack_ints, unpack_ints
@@ -29,6 +30,9 @@ class Batch(NamedTuple):
     targets: Any  # [rows, targets]
     episodes: Any  # [rows, targets], the number of each target's episode
     columns: dict[str, Any]  # each [rows, targets], by name; 0 for padding
+    routes: Any = (
+        None  # [rows, length, routed layers * experts per token], as stored, for router replay
+    )
 
 
 def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
@@ -43,6 +47,7 @@ def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
 
 
 def empty_batch(bucket: Bucket, columns: Sequence[Column]) -> Batch:
+    """It has no routes."""
     tokens, targets = (bucket.rows, bucket.length), (bucket.rows, bucket.targets)
     return Batch(
         tokens=np.zeros(tokens, np.int32),
@@ -70,6 +75,7 @@ def split_among_hosts(
     is_source = np.zeros((bucket.rows, bucket.length), bool)
     is_source[rows, sources] = True
     source_count = int(is_source.sum(1).max())
+    routes = np.frombuffer(message.routes, np.uint8).reshape(bucket.rows, -1)
 
     def share(own: Sequence[int]) -> HostShare:
         targets = np.concatenate([np.arange(bounds[row], bounds[row + 1]) for row in own])
@@ -78,6 +84,7 @@ def split_among_hosts(
             step=message.step,
             bucket=Bucket(rows=len(own), length=bucket.length, targets=bucket.targets),
             sources=pack_ints(renumbered * bucket.length + sources[targets]),
+            routes=routes[list(own)].tobytes(),
         )
         for name, array in by_token.items():
             setattr(part, name, pack_ints(array[list(own)]))
@@ -90,9 +97,14 @@ def split_among_hosts(
     return [share(own) for own in hosts]
 
 
-def to_batch(message: MicroBatch, columns: Sequence[Column]) -> Batch:
+def to_batch(
+    message: MicroBatch, columns: Sequence[Column], routes: RouteFormat | None = None
+) -> Batch:
     """The message lists its targets end to end. This puts each row's in a row of their own."""
     batch = empty_batch(message.bucket, columns)
+    if routes:
+        packed = message.routes or bytes([UNKNOWN]) * (batch.tokens.size * routes.token_bytes)
+        batch = batch._replace(routes=routes.unpack(packed).reshape(*batch.tokens.shape, -1))
     for name in _BY_TOKEN:
         getattr(batch, name)[...] = unpack_ints(getattr(message, name)).reshape(batch.tokens.shape)
     per_target = [

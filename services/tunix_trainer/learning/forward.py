@@ -7,8 +7,10 @@ import jax
 from jax import Array, ShapeDtypeStruct
 
 from tunix_common.algorithms.base import Column
+from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Activation, Decoder, Operators, TokenSplit
 from tunix_common.models.placement import FSDP, ROWS, TENSOR, Placement
+from tunix_common.models.routes import RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, RowCosts
 from tunix_trainer.attention.backends import attention_for, recurrence_for, tile_side
 from tunix_trainer.learning.batches import Batch, empty_batch
@@ -54,19 +56,42 @@ def final_hidden(
     linear = model.config.linear
     operators = Operators(attend, recurrence_for(batch, linear, placement) if linear else None)
     hidden, routes = model.forward(
-        batch.tokens, batch.positions, operators, dtype=placement.dtype, split=split, keep=keep
+        batch.tokens,
+        batch.positions,
+        operators,
+        routes=given_routes(batch, model.config),
+        dtype=placement.dtype,
+        split=split,
+        keep=keep,
     )
     return model.norm(hidden), routes
 
 
-def placed_batch(bucket: Bucket, columns: Sequence[Column], placement: Placement) -> Batch:
+def given_routes(batch: Batch, model: ModelConfig) -> Array | None:
+    """The sampler's experts for each token, as `Decoder.forward` takes them."""
+    if batch.routes is None or not (stored := RouteFormat.of(model)):
+        return None
+    routes: Array = stored.signed(batch.routes.reshape(*batch.tokens.shape, stored.layers, -1))
+    return routes
+
+
+def placed_batch(
+    bucket: Bucket,
+    columns: Sequence[Column],
+    placement: Placement,
+    routes: RouteFormat | None = None,
+) -> Batch:
     """The shapes of a batch in this bucket, with its rows split over the devices."""
 
     def placed(array: Any) -> ShapeDtypeStruct:
         sharding = placement.sharding(ROWS) if array.ndim else placement.replicated
         return ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    return jax.tree.map(placed, empty_batch(bucket, columns))
+    batch = empty_batch(bucket, columns)
+    if routes:
+        shape = (*batch.tokens.shape, routes.layers * routes.per_token)
+        batch = batch._replace(routes=ShapeDtypeStruct(shape, routes.dtype))
+    return jax.tree.map(placed, batch)
 
 
 def row_costs(placement: Placement) -> RowCosts:

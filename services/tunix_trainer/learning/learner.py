@@ -25,7 +25,12 @@ from tunix_common.protos.broker_pb2 import MicroBatch
 from tunix_common.protos.hosts_pb2 import HostShare
 from tunix_trainer.learning.batches import split_among_hosts, to_batch
 from tunix_trainer.learning.critic import CRITIC, with_prefix
-from tunix_trainer.learning.expert_load import EXPERT_LOAD, load_metrics
+from tunix_trainer.learning.expert_load import (
+    EXPERT_LOAD,
+    ROUTER_REPLAY,
+    load_metrics,
+    replay_metrics,
+)
 from tunix_trainer.learning.forward import row_costs
 from tunix_trainer.learning.lora import new_adapter
 from tunix_trainer.learning.programs import Rates, State, TrainPrograms
@@ -122,7 +127,7 @@ class Learner:
     def accumulate_share(self, share: HostShare) -> Launched:
         """Like `accumulate`, for a host that is given only its own rows."""
         length = share.rows.bucket.length
-        on_host = to_batch(share.rows, self._programs.algorithm.columns)
+        on_host = to_batch(share.rows, self._programs.algorithm.columns, self._programs.routes)
         on_host = on_host._replace(source_count=np.array(share.source_count, np.int32))
         batch = jax.tree.map(_join_shares, on_host, self._batches[length])
         at, constants = time.time(), self._programs.constants(self._frozen, self.state)
@@ -140,8 +145,11 @@ class Learner:
         return sums
 
     def _expert_metrics(self) -> dict[str, float]:
-        counts = [metrics[EXPERT_LOAD] for metrics in self._metrics if EXPERT_LOAD in metrics]
-        return load_metrics(np.sum(jax.device_get(counts), axis=0)) if counts else {}
+        found: dict[str, float] = {}
+        for key, summarize in [(EXPERT_LOAD, load_metrics), (ROUTER_REPLAY, replay_metrics)]:
+            if counts := [metrics[key] for metrics in self._metrics if key in metrics]:
+                found |= summarize(np.sum(jax.device_get(counts), axis=0))
+        return found
 
     def drop_partial_step(self) -> None:
         if self._metrics:

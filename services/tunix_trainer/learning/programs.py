@@ -19,13 +19,19 @@ from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, Params, bind, shapes_of
 from tunix_common.models.parameters import is_transposed
 from tunix_common.models.placement import Placement, device_bytes, shardings_of
+from tunix_common.models.routes import replayed_routes
 from tunix_common.models.tensors import transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.learning.batches import Batch, bucket_ladder
 from tunix_trainer.learning.critic import CRITIC, Critic, under_prefix, with_prefix
-from tunix_trainer.learning.expert_load import EXPERT_LOAD, count_load
-from tunix_trainer.learning.forward import TargetScores, placed_batch, target_logprobs
+from tunix_trainer.learning.expert_load import (
+    EXPERT_LOAD,
+    ROUTER_REPLAY,
+    count_load,
+    count_replayed,
+)
+from tunix_trainer.learning.forward import TargetScores, given_routes, placed_batch, target_logprobs
 from tunix_trainer.learning.lora import adapted_decoder, trained_shapes
 from tunix_trainer.learning.loss import loss_inputs, summed_critic_loss, summed_loss
 from tunix_trainer.learning.optimizer import Optimizer
@@ -71,6 +77,7 @@ class TrainPrograms:
         self.optimizer = Optimizer(config.train)
         self.buckets = bucket_ladder(config, placement.rows)
         self.algorithm = algorithm_of(config.train)
+        self.routes = replayed_routes(config, model)
         self.own_parameters = {_OWN + n: a for n, a in self.algorithm.own_parameters().items()}
         """The first values of what the algorithm trains beside the policy."""
         train, policy = config.train, trained_shapes(self._decoder)
@@ -100,7 +107,7 @@ class TrainPrograms:
         return frozen | state.optimizer.get("old", {}) if self.critic else frozen
 
     def batch(self, bucket: Bucket) -> Batch:
-        return placed_batch(bucket, self.algorithm.columns, self._placement)
+        return placed_batch(bucket, self.algorithm.columns, self._placement, self.routes)
 
     def accumulate(self, bucket: Bucket, keep: Kept | None = None) -> Lowered:
         """(params, constants, gradient sum, batch) -> (gradient sum, the metrics' sums)
@@ -196,6 +203,8 @@ class TrainPrograms:
     ) -> tuple[Params, dict[str, Array]]:
         algorithm, reference, values = self.algorithm, None, None
         (params, critic), (total, critic_total) = _split(params), _split(total)
+        # The routes are the policy's. The critic and the starting model follow their own routers.
+        routes, batch = batch.routes, batch._replace(routes=None)
         critic_sums: dict[str, Array] = {}
         if self.critic:
             gradient, (values, critic_sums) = self._critic_gradient(critic, constants, batch, keep)
@@ -206,14 +215,17 @@ class TrainPrograms:
         if algorithm.needs_reference:
             reference = self._logprobs(bind(self._start, constants), batch, keep).logprobs
         environments = [environment.name for environment in self._config.environments]
+        batch, config = batch._replace(routes=routes), self._decoder.config
 
         def loss(params: Params) -> tuple[Array, dict[str, Array]]:
-            logprobs, entropy, routes = self._logprobs(self._model(constants | params), batch, keep)
+            logprobs, entropy, chosen = self._logprobs(self._model(constants | params), batch, keep)
             own = under_prefix(_OWN, params)
             inputs = loss_inputs(batch, logprobs, entropy, reference, own, values)
             value, sums = summed_loss(algorithm, inputs, environments)
-            if routes is not None and (experts := self._decoder.config.experts):
-                sums[EXPERT_LOAD] = count_load(routes, batch, experts.count)
+            if chosen is not None and config.experts:
+                sums[EXPERT_LOAD] = count_load(chosen, batch, config.experts.count)
+                if (given := given_routes(batch, config)) is not None:
+                    sums[ROUTER_REPLAY] = count_replayed(chosen, given, batch)
             return value, sums
 
         gradient, sums = jax.grad(loss, has_aux=True)(params)

@@ -23,6 +23,8 @@ class ModelSizes:
     """The keys and values that one token leaves in a sampler's cache."""
     element_bytes: int
     """In the samplers' precision."""
+    state_bytes: int = 0
+    """What linear attention carries along one sequence in a sampler."""
     critic: int = 0
     """The critic's trained weights."""
     old_critic: int = 0
@@ -69,11 +71,17 @@ def model_sizes(
     """`precision` is the run file's, in which `auto` means a TPU's bfloat16."""
     matrices = [p for p in parameters(model).values() if len(p.row.axes) > 1]
     factors = adapter_parameters(model, lora).values() if lora else []
+    element_bytes, state_bytes = 4 if precision == "float32" else 2, 0
+    if linear := model.linear:
+        matrices_bytes = 4 * linear.value_heads * linear.key_size * linear.value_size
+        tail_bytes = element_bytes * linear.key_heads * (linear.taps - 1) * linear.channels
+        state_bytes = len(linear.layers) * (matrices_bytes + tail_bytes)
     return ModelSizes(
         weights=sum(matrix.size for matrix in matrices),
         multiplied=active_weights(model),
         adapter=sum(factor.size for factor in factors),
         largest_tensor=max(math.prod(matrix.tensor_shape) for matrix in matrices),
         cached=2 * len(model.attention_layers) * model.kv_heads * model.head_size,
-        element_bytes=4 if precision == "float32" else 2,
+        element_bytes=element_bytes,
+        state_bytes=state_bytes,
     )

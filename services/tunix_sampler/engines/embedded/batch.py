@@ -10,7 +10,8 @@ from jax import Array
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.attention.base import PagedAttention, padded
 from tunix_sampler.engines.embedded.cache_shape import power_of_two
-from tunix_sampler.engines.embedded.scheduler import COPIES_PER_STEP, Rows, StepPlan
+from tunix_sampler.engines.embedded.recurrence.step import RowStates, row_states
+from tunix_sampler.engines.embedded.scheduler import Rows, StepPlan
 
 
 class LayerInputs(NamedTuple):
@@ -21,6 +22,8 @@ class LayerInputs(NamedTuple):
     slots: Any  # [tokens], where their keys and values go
     views: dict[bool, Any]
     """What each token attends to, by whether the layer has a window."""
+    states: RowStates | None
+    """For linear attention."""
 
 
 class Draws(NamedTuple):
@@ -37,7 +40,7 @@ class Draws(NamedTuple):
 class DecodeBatch(NamedTuple):
     """Everything that one step takes from the host. All arrays are int32 or float32."""
 
-    copies: Any  # [COPIES_PER_STEP, 2]
+    copies: Any  # [most copies, 2]
     inputs: LayerInputs
     draws: Draws
 
@@ -61,7 +64,7 @@ class Batcher:
             config.is_windowed(layer): config.window.size
             if config.window and config.is_windowed(layer)
             else None
-            for layer in range(config.layers)
+            for layer in config.attention_layers
         }
 
     def batch(self, plan: StepPlan) -> DecodeBatch:
@@ -94,6 +97,7 @@ class Batcher:
             padded(rows.positions, size),
             padded(rows.slots(self._size.page_size), size, spare * self._size.page_size),
             {key: self._attention.view(rows, size, w) for key, w in self._windows.items()},
+            row_states(rows, size, self._size) if self._size.states else None,
         )
         picked = [row for row, *_ in distinct]
         temperatures, top_ps, top_ks = ([key[n] for key in distinct] for n in (1, 2, 3))
@@ -106,7 +110,7 @@ class Batcher:
             padded(logit_rows, self._draws),
             padded(uniforms, 2 * self._draws, 1, np.float32).reshape(-1, 2),
         )
-        copies = padded(np.reshape(plan.copies, (-1, 2)), COPIES_PER_STEP, spare)
+        copies = padded(np.reshape(plan.copies, (-1, 2)), self._size.copies, spare)
         return DecodeBatch(copies, inputs, draws)
 
 

@@ -12,10 +12,13 @@ from tunix_common.models.compiles import keep_compilations
 from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_common.models.placement import sampler_placement
+from tunix_common.models.routes import RouteFormat
 from tunix_common.runtime.memory import release_freed_memory
 from tunix_common.runtime.sharing import Turns
 from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.embedded.programs import DeviceWeights
+from tunix_sampler.engines.embedded.recurrence.scheduler import RecurrentScheduler
+from tunix_sampler.engines.embedded.routes import RouteRecorder
 from tunix_sampler.engines.embedded.runner import make_runner
 from tunix_sampler.engines.embedded.scheduler import Scheduler, Sequence
 from tunix_sampler.engines.staging import Stager
@@ -58,7 +61,10 @@ class EmbeddedEngine:
         folder = model_folder(self._config.model, weights=True)
         placement = sampler_placement(self._config, self._model, jax.local_devices())
         self._runner = make_runner(self._config, self._model, placement)
-        self._scheduler = Scheduler(self._runner.cache_size, self._runner.step_tokens)
+        size, routes = self._runner.cache_size, RouteFormat.of(self._model)
+        scheduler = RecurrentScheduler if self._model.linear else Scheduler
+        self._scheduler = scheduler(size, self._runner.step_tokens)
+        self._routes = RouteRecorder(size, routes) if routes else None
         room = 0 if self._is_sharing else math.inf
         self._stager = Stager(
             self._runner.recipes, folder, placement.dtype, self._config.train.lora, room
@@ -79,12 +85,15 @@ class EmbeddedEngine:
         if plan is None:
             self._work.clear()
             return
-        tokens, logprobs = await asyncio.to_thread(self._runner.run, self._weights, plan)
+        tokens, logprobs, routes = await asyncio.to_thread(self._runner.run, self._weights, plan)
+        if self._routes:
+            self._routes.record(plan, routes)
         self._scheduler.record(plan, tokens, logprobs, self._version)
         for sequence in plan.sampling:
             self._swap_timer.resumed(sequence)
             chunk = sequence.chunk
             if not sequence.cancelled and (chunk.finish or len(chunk.tokens) == _CHUNK_TOKENS):
+                chunk.routes = sequence.take_routes()
                 self._outboxes[sequence].put_nowait(chunk)
                 sequence.chunk = Chunk()
 
@@ -120,5 +129,5 @@ class EmbeddedEngine:
         self._swap_timer.paused(s for s in self._scheduler.running if not s.cancelled)
         await asyncio.to_thread(replace_arrays)
         self._weights, self._version = DeviceWeights.of(self._stager.arrays), version
-        self._scheduler.cache.invalidate()
+        self._scheduler.invalidate()
         self._swap_timer.switched()

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.stages import Compiled
 
 from tunix_common.config import RunConfig
@@ -21,7 +20,13 @@ from tunix_sampler.engines.embedded.attention.base import PagedAttention
 from tunix_sampler.engines.embedded.attention.choice import attention_for
 from tunix_sampler.engines.embedded.attention.plain import PlainGpuAttention
 from tunix_sampler.engines.embedded.batch import Batcher, DecodeBatch, pack
-from tunix_sampler.engines.embedded.programs import DecodePrograms, DeviceWeights
+from tunix_sampler.engines.embedded.cache_shape import state_slots
+from tunix_sampler.engines.embedded.programs import (
+    DecodePrograms,
+    DeviceWeights,
+    LayerCache,
+    StepOutput,
+)
 from tunix_sampler.engines.embedded.scheduler import StepPlan
 
 _log = logging.getLogger(__name__)
@@ -39,30 +44,30 @@ class Runner(ABC):
         self._batcher = batcher
         self._programs = DecodePrograms(placement, attention)
         self.recipes = self._programs.recipes()
-        self._layers = attention.config.layers
-        self._cache: list[Array] = []
+        self._cache: list[LayerCache] = []
 
     def warm_up(self, weights: DeviceWeights) -> None:
         """Allocates the cache, and runs a step of each size."""
-        self._cache = [self._programs.empty_cache() for _ in range(self._layers)]
+        self._cache = self._programs.empty_cache()
         for size in self._batcher.sizes:
             jax.block_until_ready(self._rehearse(weights, self._batcher.blank(size)))
 
-    def run(self, weights: DeviceWeights, plan: StepPlan) -> tuple[list[int], list[float]]:
-        """Returns a token and its logprob for each sequence that the plan samples."""
+    def run(self, weights: DeviceWeights, plan: StepPlan) -> StepOutput:
+        """Returns lists of a token and its logprob for each sequence that the plan samples."""
         count, batch = len(plan.sampling), self._batcher.batch(plan)
-        tokens, logprobs = self._launch(weights, batch, plan)
-        logprobs.copy_to_host_async()
-        return np.asarray(tokens)[:count].tolist(), np.asarray(logprobs)[:count].tolist()
+        tokens, logprobs, routes = jax.copy_to_host_async(self._launch(weights, batch, plan))
+        return StepOutput(
+            np.asarray(tokens)[:count].tolist(),
+            np.asarray(logprobs)[:count].tolist(),
+            None if routes is None else np.asarray(routes),
+        )
 
     @abstractmethod
-    def _launch(
-        self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan
-    ) -> tuple[Array, Array]:
-        """Starts the step, whose result is a token and a logprob for each of the batch's draws."""
+    def _launch(self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan) -> StepOutput:
+        """Starts the step."""
 
     @abstractmethod
-    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> tuple[Array, Array]:
+    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> StepOutput:
         """Starts every program that a step of this size may need."""
 
 
@@ -88,16 +93,14 @@ class WholeStepRunner(Runner):
     def batcher(attention: PagedAttention[Any]) -> Batcher:
         return Batcher(attention, smallest=64, largest=2048, one_shape=True)
 
-    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> tuple[Array, Array]:
+    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> StepOutput:
         return self._dispatch(weights, blank)
 
-    def _launch(
-        self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan
-    ) -> tuple[Array, Array]:
+    def _launch(self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan) -> StepOutput:
         return self._dispatch(weights, batch)
 
-    def _dispatch(self, weights: DeviceWeights, batch: DecodeBatch) -> tuple[Array, Array]:
-        drawn: tuple[Array, Array]
+    def _dispatch(self, weights: DeviceWeights, batch: DecodeBatch) -> StepOutput:
+        drawn: StepOutput
         drawn, self._cache = self._steps[len(batch.inputs.tokens)](
             weights, self._cache, pack(batch)
         )
@@ -117,36 +120,28 @@ class LayerByLayerRunner(Runner):
         # Each kind twice, as the first layer's input comes from another program than the others'.
         self._rehearsed = 1 + max(layers[:2][-1] for layers in attention.config.stacks.values())
 
-    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> tuple[Array, Array]:
+    def _rehearse(self, weights: DeviceWeights, blank: DecodeBatch) -> StepOutput:
         few = DeviceWeights(weights.ends, weights.layers[: self._rehearsed])
-        self._copy_pages(blank)
-        return self._sample(few, self._forward(few, blank), blank)
+        return self._compute(few, blank, copies=True, samples=True)
 
-    def _launch(
-        self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan
-    ) -> tuple[Array, Array]:
-        if plan.copies:
-            self._copy_pages(batch)
-        hidden = self._forward(weights, batch)
-        if not plan.sampling:
-            return hidden, hidden
-        return self._sample(weights, hidden, batch)
+    def _launch(self, weights: DeviceWeights, batch: DecodeBatch, plan: StepPlan) -> StepOutput:
+        return self._compute(weights, batch, bool(plan.copies), bool(plan.sampling))
 
-    def _copy_pages(self, batch: DecodeBatch) -> None:
-        self._cache = [self._programs.copy_pages(pages, batch.copies) for pages in self._cache]
-
-    def _forward(self, weights: DeviceWeights, batch: DecodeBatch) -> Array:
+    def _compute(
+        self, weights: DeviceWeights, batch: DecodeBatch, copies: bool, samples: bool
+    ) -> StepOutput:
+        programs, layers = self._programs, len(weights.layers)
+        if copies:
+            self._cache = programs.copy_pages(self._cache, batch.copies)
         inputs = jax.device_put(batch.inputs, self._placement.replicated)
-        layers = len(weights.layers)
-        hidden, self._cache[:layers] = self._programs.forward(weights, self._cache[:layers], inputs)
-        return hidden
-
-    def _sample(
-        self, weights: DeviceWeights, hidden: Array, batch: DecodeBatch
-    ) -> tuple[Array, Array]:
-        picked = self._programs.pick(hidden, batch.draws.picks)
-        drawn: tuple[Array, Array] = self._programs.sample(weights.ends, picked, batch.draws)
-        return drawn
+        hidden, self._cache[:layers], routes = programs.forward(
+            weights, self._cache[:layers], inputs
+        )
+        tokens = logprobs = hidden  # With nothing to sample, it is only waited for.
+        if samples:
+            picked = programs.pick(hidden, batch.draws.picks)
+            tokens, logprobs = programs.sample(weights.ends, picked, batch.draws)
+        return StepOutput(tokens, logprobs, np.stack(routes, 1) if routes else None)
 
 
 def make_attention(
@@ -155,7 +150,9 @@ def make_attention(
     """That kind of attention, over a cache of the size that the run file asks for."""
     longest = config.rollout.max_episode_tokens
     cache_tokens = config.sampler.cache_tokens or 16 * longest
-    return kind(model, cache_tokens, config.sampler.max_sequences, longest)
+    return kind(
+        model, cache_tokens, config.sampler.max_sequences, longest, state_slots(config, model)
+    )
 
 
 def make_runner(config: RunConfig, model: ModelConfig, placement: Placement) -> Runner:

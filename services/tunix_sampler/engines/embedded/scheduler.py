@@ -21,9 +21,6 @@ from tunix_sampler.engines.base import Chunk, Request
 from tunix_sampler.engines.embedded.cache import Page, Path, PrefixCache
 from tunix_sampler.engines.embedded.cache_shape import CacheSize
 
-COPIES_PER_STEP = 32
-"""How many forks a step copies a page for."""
-
 
 class Sequence:
     """One request inside the engine: its prompt and its reply so far."""
@@ -43,6 +40,14 @@ class Sequence:
         uniforms = (1 - random.random(2 * request.max_tokens)).astype(np.float32)
         self.uniforms: Iterator[float] = iter(uniforms.data)
         """Two random numbers for each token of the reply."""
+        self.routed = request.routes_from
+        """If it wants its routes through the experts, the position up to which they are collected."""
+        self.routes: list[np.ndarray] = []
+        """Those that have not yet been sent to the caller."""
+
+    def take_routes(self) -> np.ndarray | None:
+        parts, self.routes = self.routes, []
+        return np.concatenate(parts) if parts else None
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,9 @@ class Rows:
     counts: np.ndarray  # [rows], how many tokens each has
     ends: np.ndarray  # [rows], the position after each one's last token
     tables: np.ndarray  # [rows, sequence pages], each one's page table
+    states: np.ndarray | None = (
+        None  # [rows, 2], the slots of linear attention's state before and after
+    )
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -113,7 +121,13 @@ class Scheduler:
         self._admit()
         if not self.running:
             return None
-        copies = self.cache.take_copies(COPIES_PER_STEP)
+        return self._fill_step(self.cache.take_copies(self._size.copies))
+
+    def invalidate(self) -> None:
+        """Forgets all that was computed, because the weights have changed."""
+        self.cache.invalidate()
+
+    def _fill_step(self, copies: list[tuple[int, int]]) -> StepPlan:
         tokens: list[int] = []
         ends: list[int] = []
         counts, tables, sampling, sampled_rows = [], [], [], []

@@ -36,10 +36,15 @@ class PagedAttention(ABC, Generic[View]):
     """The kind of device whose cache it reads."""
 
     def __init__(
-        self, config: ModelConfig, cache_tokens: int, sequences: int, sequence_tokens: int
+        self,
+        config: ModelConfig,
+        cache_tokens: int,
+        sequences: int,
+        sequence_tokens: int,
+        states: int = 0,
     ) -> None:
         self.config = config
-        self.size = cache_size(self.platform, cache_tokens, sequences, sequence_tokens)
+        self.size = cache_size(self.platform, cache_tokens, sequences, sequence_tokens, states)
 
     def stored_heads(self, kv_heads: int) -> tuple[int, int]:
         """The number and size of the heads in which a device stores these. The excess is zeros."""

@@ -1,0 +1,1 @@
+"""What the embedded engine adds for linear attention, whose layers carry a state from token to token."""
