@@ -71,6 +71,39 @@ def test_the_slowest_branch_is_taken_and_its_collectives_are_not_hidden():
     assert cost.no_overlap == cost.best_overlap == pytest.approx(3 * (6 + 4))
 
 
+def test_a_loop_whose_length_is_data_may_say_how_long_it_usually_is():
+    def cost(name):
+        loop = [f'{LOOP[0]}, metadata={{op_name="{name}"}}']
+        return cost_of(program(loop, test=below("%state#1"), body=LAYER), SPEED)
+
+    named, inside_it = cost("jvp(usually_7_turns)/while"), cost("usually_7_turns/while/body/while")
+    assert (named.product_flops, named.uncounted) == (7 * 4000, set())
+    assert inside_it.product_flops == 4000 and inside_it.uncounted
+
+
+@pytest.mark.parametrize(
+    ("result", "other", "summed"), [("[10,3]", "[4,6,3]", 1), ("[4,6,3]", "[10,3]", 0)]
+)
+def test_a_grouped_product_counts_each_row_once(result, other, summed):
+    lines = [
+        "%rows = bf16[10,6] parameter(0)",
+        f"%other = bf16{other} parameter(1)",
+        f"%y = bf16{result} ragged-dot(%rows, %other), lhs_contracting_dims={{{summed}}}, "
+        "lhs_ragged_dims={0}",
+    ]
+    assert cost_of(program(lines), SPEED).product_flops == 2 * 10 * 6 * 3
+
+
+def test_a_scatter_into_what_a_loop_carries_moves_only_its_updates():
+    def moved(table):
+        lines = [f"%table = f32[1000] {table}", "%more = f32[10] parameter(1)"]
+        lines.append("%sum = f32[1000] scatter(%table, %start, %more)")
+        speed = DeviceSpeed(1, memory_bytes=1, link_bytes=1, matrix_unit=128)
+        return cost_of(program(lines), speed).no_overlap
+
+    assert moved("parameter(0)") == 3 * 40 and moved("constant(0)") > 4000
+
+
 def test_what_cannot_be_counted_is_named():
     kernel = '%other = f32[8]{0} custom-call(), custom_call_target="tpu_custom_call"'
     cost = cost_of(program([kernel, *LOOP], test=below("%state#1"), body=LAYER), SPEED)

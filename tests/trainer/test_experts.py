@@ -12,12 +12,14 @@ from tunix_common.models.experts import ExpertWeights, mix_experts
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.learning.batches import empty_batch
 from tunix_trainer.learning.expert_load import count_load, load_metrics
+from tunix_trainer.learning.expert_mesh import mix_own_experts
 
 TOKENS, EXPERTS = 75, 6
 RANDOM = np.random.default_rng(0)
 ROUTES = {
     "spread": RANDOM.random((TOKENS, EXPERTS)).argsort()[:, :2],
     "all to the first and the last": np.tile([5, 0], (TOKENS, 1)),
+    "all to one half": np.tile([4, 3], (TOKENS, 1)),
     "one token apart": np.array([[1, 4]] + [[2, 3]] * (TOKENS - 1)),
 }
 X, GATES, *MATRICES = (
@@ -29,6 +31,16 @@ X, GATES, *MATRICES = (
 def each_token_alone(x, routes, gates, weights):
     gate, up = (jnp.einsum("td,tedu->teu", x, m[routes]) for m in (weights.gate, weights.up))
     return jnp.einsum("te,teu,teud->td", gates, jax.nn.silu(gate) * up, weights.down[routes])
+
+
+def on_two_devices(x, routes, gates, weights):
+    """An even load takes each of them two rounds, and the most uneven takes four."""
+
+    def own_part(first, own):
+        return mix_own_experts(x, routes - first, gates, own, round_size=40)
+
+    halves = jax.tree.map(lambda stack: stack.reshape(2, -1, *stack.shape[1:]), weights)
+    return jax.lax.map(lambda half: own_part(*half), (jnp.array([0, 3]), halves)).sum(0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -48,6 +60,11 @@ def check(mix, routes):
 @pytest.mark.parametrize("load", ROUTES)
 def test_outputs_and_gradients(load):
     check(mix_experts, ROUTES[load])
+
+
+@pytest.mark.parametrize("load", ROUTES)
+def test_devices_that_share_out_the_experts_add_up_to_the_same(load):
+    check(on_two_devices, ROUTES[load])
 
 
 def test_the_operations_that_a_tpu_takes_give_the_same(monkeypatch):

@@ -30,14 +30,21 @@ KEYS = {
 
 
 class FamilyBench(Bench):
-    def __init__(self, folder, family, **train):
-        self.model = write_model(folder / "model", scale=0.15, hidden_size=32, **KEYS[family])
+    def __init__(self, folder, family, keys=None, **train):
+        keys = KEYS[family] | (keys or {})
+        self.model = write_model(folder / "model", scale=0.15, hidden_size=32, **keys)
         self.config = read_model_config(self.model)
         config = make_config(folder, self.model, **settings_for(buckets=[LONGEST], **train))
         self.learner = Learner(config, self.config)
         self.learner.start_from(StoredTensors(self.model, self.config))
         self.naive = NaiveQwen(self.model)
-        self._segment_gradient = jax.jit(jax.grad(self._segment_loss))
+        self._gradient = jax.jit(jax.grad(self._segment_loss))
+
+    def _segment_gradient(self, tensors, *segment):
+        """In float64, so that the tolerance has to allow for the trainer's rounding alone."""
+        with jax.enable_x64():
+            wide = {name: np.asarray(tensor, np.float64) for name, tensor in tensors.items()}
+            return jax.device_get(self._gradient(wide, *segment))
 
     def published(self, tensors):
         return dict(as_published(tensors, self.config))
@@ -52,16 +59,19 @@ class FamilyBench(Bench):
     ],
 )
 def test_a_step_in_tree_rows_has_the_naive_gradient(tmp_path, family):
-    bench = FamilyBench(tmp_path, family)
+    check_step(FamilyBench(tmp_path, family))
+
+
+def check_step(bench):
     for seed, lengths in enumerate([[[2, 5, 30, 90]] * 2, [[9, 12, 7, 11]] * 3, [[70, 3, 60, 1]]]):
         groups = draw_groups(bench, seed, lengths)
         found = bench.published(bench.gradient(*bench.micro_batches(groups, "token")))
         for name, expected in bench.naive_gradient(groups, "token").items():
-            # Against float64, the naive loop itself is off by 4e-5 of a tensor's largest element.
-            rounding = max(2e-5, 5e-5 * np.abs(expected).max())
+            # Float32 errs in proportion to a tensor's largest elements, which here reach 3.
+            rounding = 2e-5 * max(np.abs(expected).max(), 1)
             np.testing.assert_allclose(found[name], expected, 1e-3, rounding, err_msg=name)
     metrics = bench.learner.apply(1)
-    if "moe" in family:
+    if bench.config.experts:
         # With 2 of 8 experts for each token, none can have over 4 times its share.
         assert 1 < metrics["expert_load"] <= metrics["expert_load_max"] <= 4
     else:
@@ -71,10 +81,12 @@ def test_a_step_in_tree_rows_has_the_naive_gradient(tmp_path, family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
 def test_an_adapters_gradient_follows_from_the_merged_models(tmp_path, family):
-    bench, random = (
-        FamilyBench(tmp_path, family, lora={"rank": 2, "alpha": 6}),
-        np.random.default_rng(0),
-    )
+    check_adapter(tmp_path, family)
+
+
+def check_adapter(folder, family, **train):
+    bench = FamilyBench(folder, family, lora={"rank": 2, "alpha": 6}, **train)
+    random = np.random.default_rng(0)
     params = bench.learner.state.params
     for name, old in params.items():
         params[name] = jax.device_put(random.normal(0, 0.1, old.shape).astype("f4"), old.sharding)

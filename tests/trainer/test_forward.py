@@ -23,10 +23,9 @@ def chain_with_sources(random, length, count, vocabulary):
     batch.tokens[0], batch.targets[0] = random.integers(vocabulary, size=(2, length))
     batch.positions[0], batch.subtree_end[0], batch.source_count[...] = range(length), length, count
     batch.sources[0, :count] = np.sort(random.choice(length, count, replace=False))
-    batch.places[0, :count], batch.columns["weights"][0, :count] = (
-        range(count),
-        random.normal(size=count),
-    )
+    # In any order. With few sources, a chunk has more targets than the head reads at once.
+    batch.places[0] = random.permutation(length) % count
+    batch.columns["weights"][0] = random.normal(size=length)
     return batch
 
 

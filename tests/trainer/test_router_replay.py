@@ -24,7 +24,10 @@ def routes_of(group, tokens, layers):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
 def test_the_gradient_is_that_of_single_episodes_along_their_routes(tmp_path, family):
-    bench = FamilyBench(tmp_path, family)
+    check_given_routes(FamilyBench(tmp_path, family))
+
+
+def check_given_routes(bench):
     keys, stored = (
         json.loads((bench.model / "config.json").read_text()),
         RouteFormat.of(bench.config),

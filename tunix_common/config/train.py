@@ -60,6 +60,12 @@ class MeshConfig(Section):
     """Devices that share one copy, each with rows of its own. By default, as many as possible."""
     tensor: PositiveInt = 1
     """Devices that compute one row together. It must divide the model's key-value heads."""
+    expert: PositiveInt = 1
+    """Like `fsdp`, but each keeps some of a layer's experts, and tokens travel to them. It must
+    divide the model's experts."""
+    context: PositiveInt = 1
+    """Devices that each have a part of a row's tokens. With `tensor`, it must divide the model's
+    heads. Row lengths are rounded up to a multiple of both."""
 
 
 class LengthPenaltyConfig(Section):

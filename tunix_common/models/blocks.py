@@ -5,8 +5,8 @@ Each computes in the precision of its input, whatever that of its parameters.
 """
 
 import enum
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from tunix_common.models.parameters import Shape
 
+T = TypeVar("T")
 Shapes = Mapping[str, Shape]
 """A module's parameters, by their names within it."""
 
@@ -49,6 +50,12 @@ def product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array
     if x.shape[:-2] == (1,):
         return product(subscripts, x[0], matrix, dtype)[None]
     return jnp.einsum(subscripts, x, matrix, preferred_element_type=dtype)
+
+
+def repeat(count: Array, turn: Callable[[Array, T], T], start: T, *, usually: int) -> T:
+    """A loop whose length is data. `tunixctl plan` reads from its name how many turns to count."""
+    with jax.named_scope(f"usually_{usually}_turns"):
+        return jax.lax.fori_loop(0, count, turn, start)
 
 
 def rounded(array: Array, dtype: Any) -> Array:

@@ -67,6 +67,8 @@ class TokenSplit(NamedTuple):
     """For a block's output."""
     between: Callable[[Array], Array] = lambda x: x
     """For what one layer hands to the next."""
+    embedded: Callable[[Array], Array] = lambda x: x
+    """For the embedding's output, before `between`."""
 
 
 _UNSPLIT = TokenSplit()
@@ -199,7 +201,7 @@ class Decoder(nnx.Module):
                 choices += [] if chosen is None else [chosen]
             return x, choices
 
-        x, runs = split.between(self.embed(tokens, dtype)), _runs(self.config)
+        x, runs = split.between(split.embedded(self.embed(tokens, dtype))), _runs(self.config)
         inputs = [self._inputs_of(run, routes) for run in runs]
         x, choices = period(x, inputs) if runs[0].ndim == 1 else jax.lax.scan(period, x, inputs)
         if not choices:

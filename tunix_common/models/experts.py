@@ -36,22 +36,27 @@ def mix_experts(x: Array, routes: Array, gates: Array, weights: ExpertWeights) -
     order = jnp.argsort(flat)
     inverse = jnp.argsort(order)
     sizes = jnp.bincount(flat, length=len(weights.gate))
-    rows = _permuted(jnp.repeat(x.reshape(-1, x.shape[-1]), per_token, axis=0), order, inverse)
+    rows = permuted(jnp.repeat(x.reshape(-1, x.shape[-1]), per_token, axis=0), order, inverse)
+    outputs = expert_outputs(rows, permuted(gates.reshape(-1, 1), order, inverse), weights, sizes)
+    return permuted(outputs, inverse, order).reshape(*routes.shape, -1).sum(-2)
+
+
+def expert_outputs(rows: Array, gates: Array, weights: ExpertWeights, sizes: Array) -> Array:
+    """For rows that are sorted by expert, each weighed by its gate, [rows, 1]."""
     gate = kept(grouped_product(rows, weights.gate, sizes), Activation.GATE)
     up = kept(grouped_product(rows, weights.up, sizes), Activation.UP)
     # Weighing before the last product spares the backward pass that product's wide output.
-    hidden = jax.nn.silu(gate) * up * _permuted(gates.reshape(-1, 1), order, inverse)
-    outputs = grouped_product(hidden.astype(x.dtype), weights.down, sizes)
-    return _permuted(outputs, inverse, order).reshape(*routes.shape, -1).sum(-2)
+    hidden = jax.nn.silu(gate) * up * gates
+    return grouped_product(hidden.astype(rows.dtype), weights.down, sizes)
 
 
 @jax.custom_vjp
-def _permuted(x: Array, order: Array, inverse: Array) -> Array:
+def permuted(x: Array, order: Array, inverse: Array) -> Array:
     """Its gradient is a gather too. JAX's own would be a scatter, which is slow on a TPU."""
     return x[order]
 
 
-_permuted.defvjp(
+permuted.defvjp(
     lambda x, order, inverse: (x[order], inverse),
     lambda inverse, gradient: (gradient[inverse], None, None),
 )

@@ -58,7 +58,7 @@ class Mixture(nnx.Module):
         """
         # In float32: bfloat16 would tie many experts.
         logits = product("...i,io->...o", x, self.gate.read(x.dtype), jnp.float32)
-        chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), self.sizes.per_token)[1]
+        chosen = _largest(jax.lax.stop_gradient(logits), self.sizes.per_token)
         used = chosen = checkpoint_name(chosen, ROUTES)
         if routes is not None:
             used = jnp.where(routes < 0, chosen, routes.astype(chosen.dtype))
@@ -77,3 +77,12 @@ class Mixture(nnx.Module):
         picked = jnp.sum(jnp.where(is_routed, logits[..., None, :], 0), -1)
         among = picked if self.sizes.normalized else logits
         return jnp.exp(picked - jax.nn.logsumexp(among, -1, keepdims=True))
+
+
+def _largest(logits: Array, count: int) -> Array:
+    """The indices that `top_k` gives. On a mesh, XLA would gather every device's tokens for that."""
+    found = []
+    for _ in range(count):
+        found.append(jnp.argmax(logits, -1, keepdims=True))
+        logits = jnp.where(jnp.arange(logits.shape[-1]) == found[-1], -jnp.inf, logits)
+    return jnp.concatenate(found, -1)

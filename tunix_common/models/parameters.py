@@ -295,3 +295,8 @@ def active_weights(config: ModelConfig) -> int:
         elif parameter.row.transposed:
             total += parameter.size
     return total
+
+
+def expert_weights(config: ModelConfig) -> int:
+    """How many weights the experts of all layers have, without the shared ones."""
+    return sum(p.size for p in parameters(config).values() if "experts" in p.row.axes)

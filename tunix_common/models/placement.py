@@ -1,7 +1,8 @@
 """Where each array lives on the mesh, and the precision that it is computed in.
 
-A batch's rows are split over `data` and `fsdp`. A matrix is split over `fsdp` along the model's
-width, and over `tensor` along its heads, its MLP units or its vocabulary. Vectors are replicated.
+A batch's rows are split over `data`, `fsdp` and `expert`, and a row's tokens over `context`. A matrix
+is split over the last three along the model's width, and over `tensor` along its heads, its MLP units
+or its vocabulary. In a stack of experts, `expert` splits the stack instead. Vectors are replicated.
 """
 
 import math
@@ -26,18 +27,21 @@ from tunix_common.models.parameters import row_of
 from tunix_common.models.slices import CHIPS, Chip
 
 T = TypeVar("T")
-DATA, FSDP, TENSOR = MeshShape._fields
-ROWS = (DATA, FSDP)
+DATA, FSDP, TENSOR, EXPERT, CONTEXT = MeshShape._fields
+ROWS = (DATA, FSDP, EXPERT)
+WIDTH = (FSDP, EXPERT, CONTEXT)
+# The later an axis, the nearer its chips are to one another, and the more it has to carry.
+_MESH_ORDER = (DATA, FSDP, EXPERT, CONTEXT, TENSOR)
 
-# The mesh axis that splits each logical axis of `parameters.py`. The others are not split.
-_MESH_AXES = {
-    "width": FSDP,
-    # An adapter's factors are small beside their matrix, so only `fsdp` splits them.
-    "adapted": FSDP,
-    "vocabulary": TENSOR,
-    **dict.fromkeys(["queries", "queries_and_gates", "keys"], TENSOR),
-    **dict.fromkeys(["linear_keys", "linear_values", "linear_heads"], TENSOR),
-    **dict.fromkeys(["mlp", "expert_mlp", "shared_mlp"], TENSOR),
+# The mesh axes that split each logical axis of `parameters.py`. The others are not split.
+_MESH_AXES: dict[str, tuple[str, ...]] = {
+    "width": WIDTH,
+    # An adapter's factors are small beside their matrix, so `tensor` does not split them.
+    "adapted": WIDTH,
+    "experts": (EXPERT,),
+    **dict.fromkeys(["vocabulary", "queries", "queries_and_gates", "keys"], (TENSOR,)),
+    **dict.fromkeys(["linear_keys", "linear_values", "linear_heads"], (TENSOR,)),
+    **dict.fromkeys(["mlp", "expert_mlp", "shared_mlp"], (TENSOR,)),
 }
 # By the `device_kind` that JAX reports.
 _CHIP_NAMES = {
@@ -99,9 +103,17 @@ class Placement:
         return self.chip.device_gib * 2**30 if self.chip else None
 
     @property
+    def shape(self) -> MeshShape:
+        return MeshShape(**self.mesh.shape)
+
+    def size(self, *axes: str) -> int:
+        """How many devices these axes have together."""
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    @property
     def rows(self) -> int:
         """How many rows the mesh computes side by side."""
-        return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
+        return self.size(*ROWS)
 
     @property
     def local_rows(self) -> list[int]:
@@ -160,16 +172,19 @@ class Placement:
         platforms = ("tpu" if self.on_tpu else "cuda",) if self.stands_in_for else None
         return program.trace(*arguments).lower(lowering_platforms=platforms)
 
-    def _axes(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
-        axes: list[str | None] = [None] * len(shape)
+    def _axes(self, name: str, shape: tuple[int, ...]) -> list[tuple[str, ...] | None]:
+        axes: list[tuple[str, ...] | None] = [None] * len(shape)
         row = row_of(name)
         if row is None or not 1 < len(row.axes) <= len(shape):
             return axes
+        taken: set[str] = set()
         for place, logical in enumerate(row.axes, start=-len(row.axes)):
-            axis = _MESH_AXES.get(logical)
-            # An axis that does not divide the dimension is left unsharded. That can happen only to
+            own = tuple(axis for axis in _MESH_AXES.get(logical, ()) if axis not in taken)
+            taken.update(own)
+            # Axes that do not divide the dimension leave it unsharded. That can happen only to
             # a vocabulary or an adapter, since `mesh.py` refuses the other cases.
-            axes[place] = axis if axis and shape[place] % self.mesh.shape[axis] == 0 else None
+            if own and shape[place] % self.size(*own) == 0:
+                axes[place] = own
         return axes
 
 
@@ -217,9 +232,9 @@ def _placement(
     devices: Sequence[Any],
     stands_in_for: Chip | Gpu | None = None,
 ) -> Placement:
-    # This puts the last axis, whose collectives are the most frequent, on neighbouring chips.
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    wide = Placement(Mesh(grid, MeshShape._fields), jnp.dtype("float32"), stands_in_for)
+    sizes = [getattr(shape, axis) for axis in _MESH_ORDER]
+    grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    wide = Placement(Mesh(grid, _MESH_ORDER), jnp.dtype("float32"), stands_in_for)
     has_bfloat16 = wide.gpu.has_bfloat16 if wide.gpu else wide.on_tpu
     if config.precision == "bfloat16" or (config.precision == "auto" and has_bfloat16):
         return replace(wide, dtype=jnp.dtype("bfloat16"))

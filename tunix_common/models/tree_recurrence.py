@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tunix_common.models.blocks import repeat
 from tunix_common.models.config import LinearAttention
 from tunix_common.models.delta_rule import queries_keys_values
 
@@ -65,9 +66,8 @@ def tree_recurrence(
     The positions say all about the trees: a token's parent is the last token before it whose
     position is one less. A plain sequence is such a tree, and so is each padding token at position 0.
     """
-    length, (heads, group) = x.shape[1], strength.shape[-2:]
-    padded = length + -length % CHUNK
-    at_once = max(_MOST_AT_ONCE // (padded * group), 1)
+    length, heads = x.shape[1:3]
+    padded, at_once = length + -length % CHUNK, _heads_at_once(sizes, length)
 
     def one_row(row: list[Array]) -> Array:
         depths, *by_token = (
@@ -84,6 +84,19 @@ def tree_recurrence(
 
     rows = [positions, x, log_decay, strength]
     return one_row([a[0] for a in rows])[None] if len(x) == 1 else jax.lax.map(one_row, rows)
+
+
+def _heads_at_once(sizes: LinearAttention, length: int) -> int:
+    return max(_MOST_AT_ONCE // ((length + -length % CHUNK) * sizes.group), 1)
+
+
+def working_bytes(sizes: LinearAttention, length: int, key_heads: int) -> int:
+    """About what the backward pass of one row holds in float32, for so many of the model's heads."""
+    # For a token of a value head: rows of the chunk's matrices, vectors, and a part of a state.
+    state = sizes.key_size * sizes.value_size // CHUNK
+    numbers = 4 * CHUNK + 2 * sizes.key_size + 3 * sizes.value_size + state
+    heads = min(key_heads, _heads_at_once(sizes, length)) * sizes.group
+    return 2 * 4 * numbers * length * heads  # Each has a gradient.
 
 
 def _forest(depths: Array) -> _Forest:
@@ -138,11 +151,24 @@ def _decay(later: Array, earlier: Array, is_ancestor: Array) -> Array:
 
 @jax.custom_jvp
 def _inverse_of_unit_lower(matrices: Array) -> Array:
-    """Reads only below the diagonal, and takes the diagonal to be ones."""
-    identity = jnp.broadcast_to(jnp.eye(CHUNK, dtype=matrices.dtype), matrices.shape)
-    return jax.lax.linalg.triangular_solve(
-        matrices, identity, left_side=True, lower=True, unit_diagonal=True
-    )
+    """Reads only below the diagonal, and takes the diagonal to be ones.
+
+    It inverts the blocks on the diagonal, and doubles their size in each turn: the inverse of
+    [[A, 0], [C, B]] has -inverse(B) @ C @ inverse(A) in C's place. A triangular solve would take a
+    step for each row on a TPU, and on a mesh of CPUs its threads can deadlock with the collectives.
+    """
+    place = jnp.arange(CHUNK)
+
+    def corners(size: Array | int) -> Array:
+        row, column = place[:, None] // size, place // size
+        return jnp.where((row % 2 == 1) & (column == row - 1), matrices, 0)
+
+    def double(inverse: Array, size: Array) -> tuple[Array, None]:
+        with jax.default_matmul_precision("highest"):
+            return inverse - inverse @ corners(size) @ inverse, None
+
+    sizes = 2 ** jnp.arange(1, CHUNK.bit_length() - 1)
+    return jax.lax.scan(double, jnp.eye(CHUNK, dtype=matrices.dtype) - corners(1), sizes)[0]
 
 
 @_inverse_of_unit_lower.defjvp
@@ -182,7 +208,7 @@ def _sum_over_children(parents: Array, x: Array) -> tuple[Array, None]:
         return total.at[targets].add(x[some], mode="drop")
 
     shifted = jnp.roll(jnp.where(follows[:, None, None], x, 0), -1, axis=0)
-    return jax.lax.fori_loop(0, -(-is_branch.sum() // _SCATTERED_ROWS), add, shifted), None
+    return repeat(-(-is_branch.sum() // _SCATTERED_ROWS), add, shifted, usually=1), None
 
 
 _of_parents.defvjp(lambda x, parents: (_of_parents(x, parents), parents), _sum_over_children)
@@ -240,7 +266,8 @@ def _visit_forward(forest: _Forest, chunks: _Chunks, u: Array) -> tuple[tuple[Ar
         return _add(u, visit.chunk, to_u), _add(read, visit.chunk, to_read), saved
 
     saved = jnp.zeros((*u.shape[:3], chunks.k.shape[-1], u.shape[-1]), u.dtype)
-    u, read, saved = jax.lax.fori_loop(0, forest.visit_count, step, (u, jnp.zeros_like(u), saved))
+    start = u, jnp.zeros_like(u), saved
+    u, read, saved = repeat(forest.visit_count, step, start, usually=len(u) - 1)
     return (u, read), (forest, chunks, u, saved)
 
 
@@ -264,7 +291,7 @@ def _visit_backward(residuals: Any, gradients: tuple[Array, Array]) -> tuple[Non
         return d, _add(d_u, source, to_u), _add(d_saved, source, to_saved)
 
     zeros = jax.tree.map(jnp.zeros_like, chunks), d_u, jnp.zeros_like(saved)
-    d_chunks, d_u, _ = jax.lax.fori_loop(0, forest.visit_count, step, zeros)
+    d_chunks, d_u, _ = repeat(forest.visit_count, step, zeros, usually=len(u) - 1)
     return None, d_chunks, d_u
 
 

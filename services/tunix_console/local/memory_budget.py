@@ -40,12 +40,12 @@ class MemoryBudget:
             held += sizes.published_bytes
         row = max(train.buckets or [self._config.rollout.max_episode_tokens])
         layer_inputs = self._model.layers * row * self._model.width * sizes.element_bytes
-        return (held / mesh.fsdp + layer_inputs) / mesh.tensor
+        return (held / mesh.width_shards + layer_inputs / mesh.context) / mesh.tensor
 
     def trainer_works_with(self, mesh: MeshShape) -> float:
         """About what a micro-batch adds: its gradient, or the output head with the head's gradient."""
         head = self._model.vocabulary * self._model.width * (self._sizes.element_bytes + 4)
-        return max(4 * self._sizes.trained / mesh.fsdp, head) / mesh.tensor
+        return max(4 * self._sizes.trained / mesh.width_shards, head) / mesh.tensor
 
     def sampler_weights(self, tensor: int, *, stages: bool) -> float:
         """A sampler that `stages` updates beside the weights that it serves has two copies."""

@@ -78,6 +78,8 @@ def _host_memory(services: dict[str, int], requested: dict[str, float]) -> Itera
 def _chip_memory(report: Report) -> Iterator[str]:
     yield "GiB on each of the trainer's chips"
     sizes = report["parts_gib"] | {"in all": report["needed_gib"]}
+    if report["needed_gib"] is None:
+        sizes["in all, roughly estimated"] = report["estimated_gib"]
     for name, size in (sizes | {"available": report["available_gib"]}).items():
         if size is not None:
             yield _row(name, f"{size:.2f}")

@@ -11,7 +11,7 @@ from jax import Array
 from tunix_common.doctor.findings import REPORT_IT, Finding
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import soft_cap
-from tunix_common.models.placement import ROWS, TENSOR, Placement
+from tunix_common.models.placement import CONTEXT, ROWS, TENSOR, Placement
 from tunix_common.prefix_tree import build_tree
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.attention.backends import attention_for, tile_side
@@ -28,7 +28,7 @@ def check_attention(model: ModelConfig, placement: Placement, length: int) -> It
     """With the model's heads, soft cap and window, on a branching row of `length` tokens."""
     batch = _branching_rows(placement.rows, length)
     path = "the Pallas kernel" if placement.on_tpu else "tiles"
-    if not placement.on_tpu and length <= tile_side(placement):
+    if not placement.on_tpu and length <= tile_side(placement) and placement.size(CONTEXT) == 1:
         path = "one tile"
     shape = f"{model.heads} heads of {model.head_size}, {length:,} tokens"
     yield Finding("attention", "note", f"{path}, at {shape}, against a plain softmax")
@@ -72,7 +72,7 @@ def _errors(model: ModelConfig, placement: Placement, batch: Batch, window: Arra
 
     def draw(seed: int, shape: tuple[int, ...], scale: float = 1) -> Array:
         array = scale * jax.random.normal(jax.random.key(seed), shape)
-        return placement.constrain(array.astype(placement.dtype), ROWS, None, TENSOR)
+        return placement.constrain(array.astype(placement.dtype), ROWS, CONTEXT, TENSOR)
 
     q = draw(0, queries, spread * model.head_size**-0.5)
     # Without the barrier, XLA may give the float32 side numbers that it has not rounded.
@@ -81,7 +81,8 @@ def _errors(model: ModelConfig, placement: Placement, batch: Batch, window: Arra
     found = _with_gradients(lambda q, k, v: attend(q, k, v, window), *inputs)
     with jax.default_matmul_precision("highest"):
         plain = functools.partial(_plain, batch, model.attention_cap, window)
-        expected = _with_gradients(plain, *(array.astype(jnp.float32) for array in inputs))
+        whole_rows = (placement.constrain(array, ROWS, None, TENSOR) for array in inputs)
+        expected = _with_gradients(plain, *(array.astype(jnp.float32) for array in whole_rows))
     return jnp.stack([_worst_token(*pair) for pair in zip(found, expected, strict=True)])
 
 

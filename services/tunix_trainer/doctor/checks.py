@@ -99,7 +99,7 @@ class TrainerChecks:
                 f"JAX computes on `{platform}`, not on `{self._orders.platform}`. {_DEVICES_CURE}"
             )
         count, memory = jax.device_count(), placement.memory_bytes
-        mesh = ", ".join(f"{axis} {size}" for axis, size in placement.mesh.shape.items())
+        mesh = ", ".join(f"{axis} {size}" for axis, size in placement.shape.in_use().items())
         yield Finding(
             "devices",
             "note",

@@ -41,6 +41,9 @@ def bucket_ladder(config: RunConfig, rows: int = 1) -> list[Bucket]:
     # A step's last micro-batch is partly empty, which costs more the more rows it has.
     shares = (8, 4, 2, 1) if rows >= 8 else (4, 2, 1)
     lengths = config.train.buckets or [max(top // share, min(top, 128)) for share in shares]
+    mesh = config.train.mesh
+    if mesh.context > 1:
+        lengths = [n + -n % (mesh.context * mesh.tensor) for n in lengths]
     return [
         Bucket(rows=rows, length=n, targets=n * _TARGETS_PER_TOKEN) for n in sorted(set(lengths))
     ]

@@ -9,11 +9,13 @@ from jax import Array, ShapeDtypeStruct
 from tunix_common.algorithms.base import Column
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Activation, Decoder, Operators, TokenSplit
-from tunix_common.models.placement import FSDP, ROWS, TENSOR, Placement
+from tunix_common.models.parameters import active_weights, expert_weights
+from tunix_common.models.placement import CONTEXT, DATA, ROWS, TENSOR, WIDTH, Placement
 from tunix_common.models.routes import RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, RowCosts
 from tunix_trainer.attention.backends import attention_for, recurrence_for, tile_side
 from tunix_trainer.learning.batches import Batch, empty_batch
+from tunix_trainer.learning.expert_mesh import experts_for
 from tunix_trainer.learning.head import OutputHead
 
 Move = Callable[[Array], Array]
@@ -41,7 +43,7 @@ def target_logprobs(
 ) -> TargetScores:
     """`keep` is what is saved for the backward pass. The rest is computed again there."""
     hidden, routes = final_hidden(model, batch, placement, keep)
-    hidden = _token_split(placement).gather(hidden)
+    hidden = _token_split(placement, across=None).gather(hidden)
     head = OutputHead(placement, temperature, model.config.logit_cap, entropy_gradient)
     scores = head.score(model.head, hidden, batch, keep_logits=Activation.LOGITS in keep)
     return TargetScores(*scores, routes)
@@ -54,9 +56,14 @@ def final_hidden(
     split = _token_split(placement)
     attend = attention_for(batch, model.config.attention_cap, placement)
     linear = model.config.linear
-    operators = Operators(attend, recurrence_for(batch, linear, placement) if linear else None)
+    recur = recurrence_for(batch, linear, placement) if linear else None
+    operators = Operators(attend, recur, experts_for(batch, placement))
+    # The embedding is split by width, so each device looks up all the tokens of its copy's rows.
+    tokens = (
+        placement.constrain(batch.tokens, DATA) if placement.size(CONTEXT) > 1 else batch.tokens
+    )
     hidden, routes = model.forward(
-        batch.tokens,
+        tokens,
         batch.positions,
         operators,
         routes=given_routes(batch, model.config),
@@ -94,30 +101,42 @@ def placed_batch(
     return jax.tree.map(placed, batch)
 
 
-def row_costs(placement: Placement) -> RowCosts:
+def row_costs(model: ModelConfig, placement: Placement) -> RowCosts:
     """What the broker needs to know of the step, to pack the micro-batches that take least time."""
-    gathers = not placement.on_cpu and placement.mesh.shape[FSDP] > 1
+    gathers = not placement.on_cpu and placement.size(*WIDTH) > 1
     length = _TPU_INTERCONNECT_TOKENS if placement.on_tpu else _GPU_INTERCONNECT_TOKENS
+    if experts := model.experts:
+        # All of a device's experts arrive, though a token is multiplied by only a few.
+        arriving = 1 / placement.shape.expert - experts.per_token / experts.count
+        length = round(length * (1 + arriving * expert_weights(model) / active_weights(model)))
     return RowCosts(
-        min_length=length if gathers else 0,
+        min_length=length * placement.size(CONTEXT) if gathers else 0,
         tile=tile_side(placement) if placement.rows > 1 else 0,
     )
 
 
-def _token_split(placement: Placement) -> TokenSplit:
-    """Each move is the other's gradient.
+def _token_split(placement: Placement, across: str | None = CONTEXT) -> TokenSplit:
+    """Each move is the other's gradient. A gathered row stays split `across` that axis.
 
     A plain constraint would hold a gradient to the same axes as its array. XLA would then split the
     backward pass's products by token, and gather whole matrices for them.
     """
 
     def gather(x: Array) -> Array:
-        return placement.gather(x, (ROWS, TENSOR), (ROWS,))
+        return placement.gather(x, (ROWS, (CONTEXT, TENSOR)), (ROWS, across))
 
     def scatter(x: Array) -> Array:
-        return placement.constrain(x, ROWS, TENSOR)
+        return placement.constrain(x, ROWS, (CONTEXT, TENSOR))
 
-    return TokenSplit(_with_gradient(gather, scatter), _with_gradient(scatter, gather), scatter)
+    def embedded(x: Array) -> Array:
+        # It is split by width, as its table is. Asked to trade that for rows and for tokens at once,
+        # XLA gathers the whole batch on every device.
+        for axes in [(DATA, None, WIDTH), (ROWS, None, CONTEXT), (ROWS, CONTEXT)]:
+            x = placement.constrain(x, *axes)
+        return x
+
+    split = TokenSplit(_with_gradient(gather, scatter), _with_gradient(scatter, gather), scatter)
+    return split._replace(embedded=embedded) if placement.size(CONTEXT) > 1 else split
 
 
 def _with_gradient(forward: Move, backward: Move) -> Move:

@@ -68,7 +68,7 @@ class Learner:
         self._config = config
         self.placement = trainer_placement(config, model, devices or jax.devices())
         self._programs = programs = TrainPrograms(config, model, self.placement, sampler_bytes)
-        self.buckets, self.row_costs = programs.buckets, row_costs(self.placement)
+        self.buckets, self.row_costs = programs.buckets, row_costs(model, self.placement)
         self.shapes = programs.state
         self.rows = self.placement.local_rows
         """The rows of each micro-batch that this host's devices compute."""

@@ -14,8 +14,10 @@ from jax.stages import Compiled, Lowered
 from tunix_common.models.config import LayerKind, ModelConfig
 from tunix_common.models.decoder import Activation
 from tunix_common.models.parameters import axis_sizes
-from tunix_common.models.placement import TENSOR, Placement
+from tunix_common.models.placement import CONTEXT, TENSOR, Placement
+from tunix_common.models.tree_recurrence import working_bytes
 from tunix_trainer.attention.tiles import GPU_BLOCK
+from tunix_trainer.learning.expert_mesh import ROUND_SHARE
 from tunix_trainer.learning.head import ACCELERATOR_CHUNK
 
 Kept = tuple[Activation, ...]
@@ -81,7 +83,7 @@ class RematPolicy:
             return () if self._remat else tuple(Activation)
         room, chosen = self._free - self._working_bytes(length), []
         for activation, width in self._widths().items():
-            if (size := self._model.layers * self._row_bytes(length, width)) <= room:
+            if 0 < (size := self._model.layers * self._row_bytes(length, width)) <= room:
                 chosen.append(activation)
                 room -= size
         return tuple(chosen)
@@ -95,15 +97,23 @@ class RematPolicy:
         width = self._model.width + sum(n for name, n in self._widths().items() if name in kept)
         return self._model.layers * self._row_bytes(length, width)
 
+    def needed_bytes(self, length: int) -> float:
+        """An estimate of all that a micro-batch adds to a device's memory."""
+        inputs = self._model.layers * self._row_bytes(length, self._model.width)
+        return self._working_bytes(length) - inputs + self.kept_bytes(length)
+
     def _widths(self) -> dict[Activation, float]:
         """The numbers that each takes for a token of an average layer. The first saves most time."""
         model = self._model
-        layers = [_layer_widths(model, model.kind(layer)) for layer in range(model.layers)]
+        in_rounds = self._placement.shape.expert > 1
+        layers = [_layer_widths(model, model.kind(n), in_rounds) for n in range(model.layers)]
         return {name: sum(layer[name] for layer in layers) / len(layers) for name in layers[0]}
 
     def _row_bytes(self, length: int, width: float) -> float:
         """What an array of one row takes on each of the row's devices."""
-        return length * width * self._placement.dtype.itemsize / self._placement.mesh.shape[TENSOR]
+        return (
+            length * width * self._placement.dtype.itemsize / self._placement.size(CONTEXT, TENSOR)
+        )
 
     def _working_bytes(self, length: int) -> float:
         """What a micro-batch needs on a device if it keeps only each layer's input."""
@@ -112,22 +122,46 @@ class RematPolicy:
         # The head's backward pass is over before the layers' begins. It holds the gathered head,
         # that head's gradient, and a chunk's logits with their gradient.
         head = vocabulary * model.width * (placement.dtype.itemsize + 4)
-        head += vocabulary * min(length, ACCELERATOR_CHUNK) * 2 * 4
+        head += vocabulary * min(length / placement.size(CONTEXT), ACCELERATOR_CHUNK) * 2 * 4
         layer = _LAYER_COPIES * self._row_bytes(length, sum(self._widths().values()))
+        # A layer's two halves take turns.
+        layer += max(self._experts_bytes(length), self._recurrence_bytes(length))
         if placement.on_gpu:
-            heads = model.heads / placement.mesh.shape[TENSOR]
+            heads = model.heads / placement.size(CONTEXT, TENSOR)
             layer += _TILE_COPIES * heads * min(length, GPU_BLOCK) ** 2 * 4
         inputs = model.layers * self._row_bytes(length, model.width)
         return inputs + max(head, layer + self._gradient)
 
+    def _experts_bytes(self, length: int) -> float:
+        """A layer's gathered experts, the tokens that are sorted to them, and both's gradients."""
+        model, mesh = self._model, self._placement.shape
+        if not (experts := model.experts):
+            return 0
+        units = experts.width / mesh.tensor
+        matrices = 3 * experts.count / mesh.expert * model.width * units
+        by_token: float = experts.per_token * model.width
+        if mesh.expert > 1:
+            by_slot = ROUND_SHARE * (model.width + 2 * units)
+            by_token = experts.per_token * by_slot + mesh.expert * model.width
+        tokens = _LAYER_COPIES * by_token * length / mesh.context
+        return (2 * matrices + tokens) * self._placement.dtype.itemsize
 
-def _layer_widths(model: ModelConfig, kind: LayerKind) -> dict[Activation, int]:
+    def _recurrence_bytes(self, length: int) -> float:
+        if not (linear := self._model.linear):
+            return 0
+        key_heads = linear.key_heads // self._placement.size(CONTEXT, TENSOR)
+        return working_bytes(linear, length, key_heads)
+
+
+def _layer_widths(model: ModelConfig, kind: LayerKind, in_rounds: bool) -> dict[Activation, int]:
+    """Experts that work `in_rounds` keep nothing, as `expert_mesh.py` explains."""
     sizes, units = axis_sizes(model), model.mlp_width
     mixed, projected = sizes["queries"], sizes["queries_and_gates"] + 2 * sizes["keys"]
     if kind.linear:
         mixed, projected = sizes["linear_values"], sizes["channels"] + sizes["linear_values"]
     if kind.routed and model.experts:
-        units = model.experts.per_token * model.experts.width + model.experts.shared_width
+        routed = 0 if in_rounds else model.experts.per_token * model.experts.width
+        units = routed + model.experts.shared_width
     return {
         Activation.ATTENTION: mixed,
         # A norm after the MLP needs its output too. Otherwise the backward pass never reads it.

@@ -16,12 +16,14 @@ from tunix_trainer.planning.speeds import PRODUCT_SHARE, DeviceSpeed
 
 _COLLECTIVES = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"}
 _REARRANGING = {"reduce", "reduce-window", "transpose", "scatter", "concatenate", "sort", "pad"}
+# What a loop's turn is handed by the last.
+_CARRIED = {"parameter", "get-tuple-element"}
 # These have their results in memory. Any other is element-wise, and fuses into what reads it.
 _IN_MEMORY = {
     *_COLLECTIVES,
     *_REARRANGING,
     *("parameter", "constant", "iota", "partition-id", "tuple", "get-tuple-element", "opt-barrier"),
-    *("dot", "convolution", "custom-call", "gather", "dynamic-update-slice"),
+    *("dot", "ragged-dot", "convolution", "custom-call", "gather", "dynamic-update-slice"),
     *("while", "conditional", "call"),
 }
 # A TPU makes one float32 product from this many in bfloat16.
@@ -93,13 +95,13 @@ class _Roofline:
             return self._slowest_branch(one)
         if one.opcode == "call":
             return self.computation(*self.program.called(one, "to_apply"))
-        if one.opcode == "dot":
+        if one.opcode in ("dot", "ragged-dot"):
             return self._product(one, within)
         if one.opcode in _COLLECTIVES:
             return self._collective(one, within)
         if one.attribute("custom_call_target") == '"tpu_custom_call"':
             return self._kernel(one, within)
-        if one.opcode in ("convolution", "ragged-dot", "ragged-all-to-all"):
+        if one.opcode in ("convolution", "ragged-all-to-all"):
             return Cost(uncounted={f"the operation {one.opcode}"})
         return Cost(seconds={"other": _bytes_moved(one, within) / self.speed.memory_bytes})
 
@@ -124,6 +126,8 @@ class _Roofline:
         (left,), (result,) = within.shapes(dot.operands[0]), dot.results
         summed = re.findall(r"\d+", dot.attribute("lhs_contracting_dims"))
         flops = 2 * result.elements * math.prod(left.dimensions[int(axis)] for axis in summed)
+        if dot.attribute("lhs_ragged_dims") == dot.attribute("lhs_contracting_dims") != "":
+            flops //= result.dimensions[0]  # Each group's result sums only that group's rows.
         passes = _FLOAT32_PASSES if "highest" in dot.attribute("operand_precision") else 1
         multiplying = passes * flops / (PRODUCT_SHARE * self.speed.flops)
         moving = (result.bytes + _bytes_read(dot.operands, within)) / self.speed.memory_bytes
@@ -161,6 +165,8 @@ class _Roofline:
 
 def _bytes_moved(one: Instruction, within: Computation) -> int:
     """What an instruction that computes little reads from memory and writes to it."""
+    if one.opcode == "scatter" and within.producer(one.operands[0]).opcode in _CARRIED:
+        return 3 * sum(shape.bytes for shape in within.shapes(one.operands[-1]))  # It is in place.
     if one.opcode in _REARRANGING:
         return one.bytes + _bytes_read(one.operands, within)
     if one.opcode == "gather":

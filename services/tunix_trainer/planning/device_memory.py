@@ -11,7 +11,7 @@ from jax.stages import Lowered
 from tunix_common.config import RunConfig
 from tunix_common.models.config import ModelConfig
 from tunix_common.models.decoder import Decoder, shapes_of
-from tunix_common.models.mesh import MeshShape, largest_tensor_axis
+from tunix_common.models.mesh import MeshShape, largest_context_axis, largest_tensor_axis
 from tunix_common.models.placement import Placement, device_bytes
 from tunix_common.models.slices import Slice
 from tunix_trainer.learning.programs import TrainPrograms
@@ -43,6 +43,8 @@ class MemoryPlan:
     """The same for a step on each bucket alone, by the length of its rows."""
     activations: float = 0
     """The part of `working` that the backward pass keeps, which is known without compiling."""
+    estimate: float = 0
+    """What `working` is taken to be when remat chooses, for the largest bucket."""
 
     @property
     def total(self) -> float:
@@ -71,7 +73,7 @@ def plan_memory(
     buckets = _working_by_bucket(programs, held["copy for samplers"]) if compiling else {}
     return MemoryPlan(
         tpu,
-        MeshShape(**placement.mesh.shape),
+        placement.shape,
         placement.dtype.name,
         parameters=sum(shape.size for shape in shapes_of(Decoder(model)).values()),
         rows=bucket.rows,
@@ -80,6 +82,7 @@ def plan_memory(
         working=max(buckets.values(), default=None),
         buckets=buckets,
         activations=programs.remat.kept_bytes(bucket.length) / _GIB,
+        estimate=programs.remat.needed_bytes(bucket.length) / _GIB,
     )
 
 
@@ -107,6 +110,10 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
     if held < capacity:
         if largest_tensor_axis(model) % (2 * mesh.tensor) == 0 and plan.rows > 1:
             yield f"Set train.mesh.tensor={2 * mesh.tensor}, which splits each row over more devices."
+        if largest_context_axis(model, mesh.tensor) % (2 * mesh.context) == 0 and plan.rows > 1:
+            yield f"Set train.mesh.context={2 * mesh.context}, which splits each row's tokens."
+        if model.experts and model.experts.count % (2 * mesh.expert) == 0 and mesh.fsdp > 1:
+            yield f"Set train.mesh.expert={2 * mesh.expert}, so that a device gathers fewer experts."
         key = "rollout.max_episode_tokens"
         if config.train.buckets:
             key = f"train.buckets and {key}"

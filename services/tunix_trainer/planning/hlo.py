@@ -111,7 +111,12 @@ class HloProgram:
         return [self.computations[name] for name in instruction.called(key)]
 
     def trips(self, loop: Instruction) -> int | None:
-        """How often a `while` runs, or None if data decides. A scan counts from 0 to a constant."""
+        """How often a `while` runs, or None if data decides. A scan counts from 0 to a constant.
+
+        A loop that `blocks.repeat` made says how often it usually runs.
+        """
+        if usual := re.search(r'usually_(\d+)_turns\)*/while"', loop.attributes):
+            return int(usual[1])
         (condition,) = self.called(loop, "condition")
         *_, test = condition.values()
         if test.opcode == "compare" and test.attribute("direction") == "LT":

@@ -80,7 +80,7 @@ class Planner:
         return {
             "slice": self._tpu.name,
             "chips": self._tpu.chips,
-            "mesh": plan.mesh._asdict(),
+            "mesh": plan.mesh.in_use(),
             "parameters": plan.parameters,
             "precision": plan.precision,
             "rows": plan.rows,
@@ -88,6 +88,7 @@ class Planner:
             "kept_activations": list(self._programs.remat.choose(plan.length)),
             "parts_gib": {name: size * chip.devices for name, size in parts.items()},
             "needed_gib": None if plan.fits is None else plan.total * chip.devices,
+            "estimated_gib": (held + plan.estimate) * chip.devices,
             "available_gib": chip.device_gib * chip.devices,
             "fits": plan.fits,
             "buckets": [
