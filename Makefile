@@ -170,18 +170,18 @@ breaking: $(VENV)/installed-lint
 protos: $(VENV)/installed-lint
 	$(BIN)/python protos/generate.py
 
-# Tunix, which two benchmarks compare with, gets an environment of its own, of 1.4 GB.
+# Tunix, which four benchmarks compare with, gets an environment of its own, of 1.4 GB.
 TUNIX_BASE_PYTHON ?= python3.12
-$(VENV)-tunix/installed:
+$(VENV)-tunix/installed-0.1.8:
 	$(TUNIX_BASE_PYTHON) -m venv $(VENV)-tunix
-	$(VENV)-tunix/bin/python -m pip install --quiet 'google-tunix==0.1.7'
+	$(VENV)-tunix/bin/python -m pip install --quiet 'google-tunix[experimental]==0.1.8'
 	@touch $@
 
 # BENCH names the benchmarks to run. By default, all. An empty PYTHON_WITH_TUNIX leaves Tunix out.
 PYTHON_WITH_TUNIX ?= $(abspath $(VENV)-tunix)/bin/python
-AGAINST_TUNIX = $(if $(BENCH),$(filter slow_tools real_model,$(BENCH)),all)
+AGAINST_TUNIX = $(if $(BENCH),$(filter versus_% real_model,$(BENCH)),all)
 bench: $(VENV)/installed-bench \
-		$(and $(AGAINST_TUNIX),$(filter file,$(origin PYTHON_WITH_TUNIX)),$(VENV)-tunix/installed)
+		$(and $(AGAINST_TUNIX),$(filter file,$(origin PYTHON_WITH_TUNIX)),$(VENV)-tunix/installed-0.1.8)
 	PYTHON_WITH_TUNIX=$(PYTHON_WITH_TUNIX) $(BIN)/python -m benchmarks $(BENCH)
 
 # Pins the newest set that resolves on every platform. Needs uv.

@@ -6,7 +6,6 @@ The runs mostly wait, so a seed's two go side by side. More at once would fill t
 stopped once its steps are timed and an evaluation has reached the goal.
 """
 
-import json
 import math
 import os
 import subprocess
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.report import REPEATS, print_table, ratios, spread
+from benchmarks.versus import whole_lines
 from tests.support.runs import TUNIXCTL, write_run_file
 from tests.support.tiny import write_model
 
@@ -67,10 +67,6 @@ class Result(NamedTuple):
 
 
 def read_result(run_dir: Path) -> Result:
-    def whole_lines(path: Path) -> list[dict]:
-        text = path.read_text() if path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
-
     return Result(whole_lines(run_dir / "metrics.jsonl"), whole_lines(run_dir / "evals.jsonl"))
 
 

@@ -8,11 +8,11 @@ cost our trainer nothing, so the same early steps are compared.
 import json
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
-
+from benchmarks.drivers.tunix_cluster import Job
 from benchmarks.report import REPEATS, print_table, ratios, spread
-from benchmarks.versus import ROOT, Steps, run_ours, run_tunix, why_no_tunix
+from benchmarks.versus import ROOT, Steps, after_step, has_tunix, run_ours, run_tunix
 from tunix_common.config import load_run_file
 from tunix_common.models.hub import model_folder
 from tunix_common.user_code.loading import load_object
@@ -22,8 +22,12 @@ RUN_FILE = EXAMPLE / "run.yaml"
 SETTINGS = ["environments.0.eval_tasks=null", "precision=float32"]
 LAST = 1 + REPEATS
 NO_SKIPPING = f"train.advantage={ROOT / 'benchmarks/real_model_advantage.py'}:never_zero"
-TOOL_TURN_TOKENS = 24
-"""Room for a tool's answer, and the template around it."""
+OURS = {
+    "Ours": [],
+    "Ours, no group skipped": [NO_SKIPPING],
+}
+MICRO_BATCH = 2
+"""Episodes, for Tunix."""
 
 
 def measure_tunix(folder: Path) -> Steps:
@@ -40,26 +44,32 @@ def measure_tunix(folder: Path) -> Steps:
         return_dict=False,
     )
     first = max(map(len, prompts))
-    return run_tunix(
-        folder,
-        LAST,
+    # Tunix pads every episode to this, so it holds a call and a short answer, and no more.
+    response = 2 * turn
+    job = Job(
         model=str(model),
-        devices=2,
-        pad_token="<|endoftext|>",
         environment=f"{EXAMPLE / 'calculator.py'}:CalculatorEnv",
         args={"max_steps": config.rollout.max_turns},
         tasks=tasks,
         calls_tools=True,
         opening=opening,
+        turn_tokens=turn,
+        prompt_lengths=[first, first + response],
+        response_length=response,
         group_size=config.rollout.group_size,
         groups_per_step=config.pipeline.groups_per_step,
-        max_staleness=config.pipeline.max_staleness,
+        micro_batch=MICRO_BATCH,
+        order="prompt_arrival",
+        staleness=config.pipeline.max_staleness,
         learning_rate=config.train.learning_rate,
-        max_turn_tokens=turn,
-        prompt_lengths=[first, first + turn + TOOL_TURN_TOKENS],
-        # Tunix pads every episode to this, so it holds a call and a short answer, and no more.
-        response_length=2 * turn,
     )
+    return run_tunix(folder, job, after_step(LAST)).between(2, LAST)
+
+
+def measure_ours(folder: Path, *overrides: str) -> Steps:
+    """The run is stopped, as Tunix's is, so that neither writes a checkpoint."""
+    settings = [*SETTINGS, "faults.drain_timeout=0", *overrides]
+    return run_ours(folder, RUN_FILE, *settings, until=after_step(LAST)).between(2, LAST)
 
 
 def row(name: str, steps: Steps, tunix: Steps | None) -> list[str]:
@@ -70,33 +80,25 @@ def row(name: str, steps: Steps, tunix: Steps | None) -> list[str]:
         spread(rates),
         spread(ratios(rates, [step.rate for step in tunix.each()]), ".1f") if tunix else "",
         f"{steps.peak_bytes / 1e9:.1f}",
+        f"{steps.peak_bytes / tunix.peak_bytes:.2f}" if tunix else "",
         spread(step.reward for step in each),
-        spread(steps.values("groups_with_spread"), ".0f"),
+        f"{fmean(steps.values('turn_tokens')):.1f}",
         spread((step.busy for step in each), ".0%"),
-        spread((np.percentile([one[2] for one in step.episodes], 99) for step in each), ".1f"),
         f"{steps.cores:.2f}",
-        str(steps.growth("compiles")),
     ]
 
 
-def main() -> None:
-    if reason := why_no_tunix():
-        print(f"Tunix is skipped: {reason}.\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        tunix = None if reason else measure_tunix(Path(scratch, "tunix"))
-        ours = run_ours(Path(scratch, "ours"), RUN_FILE, *SETTINGS)
-        unskipped = run_ours(
-            Path(scratch, "unskipped"), RUN_FILE, *SETTINGS, NO_SKIPPING, f"train.steps={LAST}"
-        )
-    early, end = f"steps 2 to {LAST}", len(ours.lines)
-    runs = {
-        f"Tunix, {early}": tunix,
-        f"Ours, {early}": ours.between(2, LAST),
-        f"Ours, {early}, no group skipped": unskipped,
-        f"Ours, steps {end - REPEATS + 1} to {end}": ours.between(end - REPEATS + 1, end),
-    }
-    header = ["Run", "Episodes/s", "Against Tunix", "Peak GB", "Reward", "Groups with spread"]
+def report(runs: dict[str, Steps]) -> None:
+    header = [f"Steps 2 to {LAST}", "Episodes/s", "Against Tunix", "Peak GB", "Over Tunix's"]
     print_table(
-        [*header, "Trainer busy", "Episode p99, s", "Cores", "Compiles"],
-        (row(name, steps, tunix) for name, steps in runs.items() if steps),
+        [*header, "Reward", "Tokens a turn", "Trainer busy", "Cores"],
+        (row(name, steps, runs.get("Tunix")) for name, steps in runs.items()),
     )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = {"Tunix": measure_tunix(Path(scratch, "tunix"))} if has_tunix() else {}
+        for place, (name, overrides) in enumerate(OURS.items()):
+            runs[name] = measure_ours(Path(scratch, str(place)), *overrides)
+    report(runs)

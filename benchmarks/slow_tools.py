@@ -1,4 +1,4 @@
-"""Slow tools: episodes a second against Tunix and an ideal scheduler, and how busy a trainer stays.
+"""Slow tools: episodes a second against an ideal scheduler, and how busy a trainer stays.
 
 Every run of a repeat meets the same latencies, and is timed over the same steps. Each is stopped
 while its pipeline is still full. The runs mostly wait, so several go side by side. The ideal is the
@@ -21,7 +21,7 @@ import psutil
 from benchmarks import slow_tools_env
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from benchmarks.slow_tools_env import SLOW_STEP_SECONDS, latencies
-from benchmarks.versus import Steps, run_ours, run_tunix, why_no_tunix
+from benchmarks.versus import Steps, after_step, run_ours
 from tests.support.runs import write_run_file
 from tests.support.tiny import write_model
 from tunix_broker.scheduling.admission import Admission
@@ -38,17 +38,12 @@ class Run:
     max_staleness: int
     stragglers: str = "wait"
     step_seconds: float = 0
-    tunix_devices: int = 0
 
 
 SYNCHRONOUS = Run("Synchronous", 0)
 WAIT = Run("Staleness 4, `wait`", 4)
 ALLOW = Run("Staleness 4, `allow`", 4, "allow")
 BUSY = Run("Staleness 8, depth 8, slow trainer", 8, step_seconds=SLOW_STEP_SECONDS)
-# On two devices, Tunix copies weights to its sampler, once no episode runs. On one, the sampler
-# reads the trainer's own arrays, so nothing waits and nothing bounds the staleness.
-TUNIX = Run("Tunix, weights copied", 4, tunix_devices=2)
-TUNIX_SHARED = Run("Tunix, weights shared", 4, "allow", tunix_devices=1)
 
 Results = dict[Run, list[Steps]]
 
@@ -82,27 +77,6 @@ def group_seconds(repeat: int, group: int) -> float:
 
 
 def measure(folder: Path, model: Path, run: Run, repeat: int) -> Steps:
-    if run.tunix_devices:
-        steps = run_tunix(
-            folder,
-            LAST,
-            model=str(model),
-            devices=run.tunix_devices,
-            pad_token="<|tool|>",
-            environment=ENVIRONMENT,
-            args={"repeat": repeat},
-            tasks=[{"id": 0}],
-            calls_tools=False,
-            opening=[],
-            group_size=GROUP_SIZE,
-            groups_per_step=GROUPS,
-            max_staleness=run.max_staleness,
-            learning_rate=LEARNING_RATE,
-            max_turn_tokens=TURN_TOKENS,
-            prompt_lengths=[8, 32],
-            response_length=40,
-        )
-        return steps.between(WARM_UP + 1, LAST)
     pipeline = {"max_staleness": run.max_staleness, "stragglers": run.stragglers}
     train = {"steps": 2 * LAST, "learning_rate": LEARNING_RATE}
     if run.step_seconds:
@@ -117,23 +91,19 @@ def measure(folder: Path, model: Path, run: Run, repeat: int) -> Steps:
         train=train,
         faults={"drain_timeout": 0},
     )
-    return run_ours(folder, run_file, stop_after=LAST).between(WARM_UP + 1, LAST)
+    return run_ours(folder, run_file, until=after_step(LAST)).between(WARM_UP + 1, LAST)
 
 
-def measure_all(scratch: Path, with_tunix: bool) -> Results:
+def measure_all(scratch: Path) -> Results:
     """The long runs, which mostly sleep, go side by side. The others take turns in three lanes."""
     model, repeats = write_model(scratch / "model"), range(REPEATS)
-    long = [[(run, repeat)] for run in (SYNCHRONOUS, TUNIX) for repeat in repeats]
-    short = [
-        [(run, repeat) for run in runs for repeat in repeats]
-        for runs in ([WAIT], [BUSY], [ALLOW, TUNIX_SHARED])
-    ]
+    long = [[(SYNCHRONOUS, repeat)] for repeat in repeats]
+    short = [[(run, repeat) for repeat in repeats] for run in (WAIT, BUSY, ALLOW)]
 
     def follow(lane: list[tuple[Run, int]]) -> list[tuple[Run, Steps]]:
         return [
             (run, measure(Path(tempfile.mkdtemp(dir=scratch), "files"), model, run, repeat))
             for run, repeat in lane
-            if with_tunix or not run.tunix_devices
         ]
 
     results: Results = {}
@@ -151,15 +121,11 @@ def measure_all(scratch: Path, with_tunix: bool) -> Results:
 
 def speeds(results: Results) -> Iterator[list[str]]:
     rates = {run: [steps.rate for steps in repeats] for run, repeats in results.items()}
-    for run in (TUNIX, TUNIX_SHARED, SYNCHRONOUS, WAIT, ALLOW):
-        if run in rates:
-            ideal = [STEPS * GROUPS * GROUP_SIZE / ideal_seconds(run, n) for n in range(REPEATS)]
-            against = [
-                spread(ratios(rates[run], rates[other])) if other in rates else ""
-                for other in (TUNIX, TUNIX_SHARED, SYNCHRONOUS)
-            ]
-            share = spread(ratios(rates[run], ideal), ".0%")
-            yield [run.name, spread(rates[run]), *against, spread(ideal), share]
+    for run in (SYNCHRONOUS, WAIT, ALLOW):
+        ideal = [STEPS * GROUPS * GROUP_SIZE / ideal_seconds(run, n) for n in range(REPEATS)]
+        against = spread(ratios(rates[run], rates[SYNCHRONOUS]))
+        share = spread(ratios(rates[run], ideal), ".0%")
+        yield [run.name, spread(rates[run]), against, spread(ideal), share]
 
 
 def details(run: Run, repeats: list[Steps]) -> list[str]:
@@ -172,7 +138,7 @@ def details(run: Run, repeats: list[Steps]) -> list[str]:
         run.name,
         spread(steps.reward for steps in repeats),
         spread((steps.busy for steps in repeats), ".0%"),
-        spread((fmean(steps.values("staleness_mean")) for steps in repeats), ".1f"),
+        spread((steps.staleness for steps in repeats), ".1f"),
         spread((max(steps.values("staleness_max")) for steps in repeats), ".0f"),
         spread((np.percentile(one, 99) for one in seconds), ".1f"),
         spread(np.percentile(one, 99) for one in added),
@@ -200,16 +166,14 @@ def report_busy(repeats: list[Steps]) -> None:
 
 
 def main() -> None:
-    if reason := why_no_tunix():
-        print(f"Tunix is skipped: {reason}.\n")
     before = psutil.cpu_times()
     with tempfile.TemporaryDirectory() as scratch:
-        results = measure_all(Path(scratch), with_tunix=not reason)
+        results = measure_all(Path(scratch))
     after = psutil.cpu_times()
     load = 1 - (after.idle - before.idle) / (sum(after) - sum(before))
     print(f"Steps {WARM_UP + 1} to {LAST}. With start-ups, the machine was {load:.0%} busy.\n")
-    against = ["Against Tunix, copied", "Against Tunix, shared", "Against synchronous"]
-    print_table(["Run", "Episodes/s", *against, "Ideal", "Share of ideal"], speeds(results))
+    header = ["Run", "Episodes/s", "Against synchronous", "Ideal", "Share of ideal"]
+    print_table(header, speeds(results))
     report_busy(results[BUSY])
     header = ["Run", "Reward", "Trainer busy", "Staleness: mean", "most", "Episode p99, s"]
     print_table(

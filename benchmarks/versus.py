@@ -1,6 +1,7 @@
 """Runs this platform or Tunix, and times both in one way: from the end of a step to a later one's.
 
-`PYTHON_WITH_TUNIX` names a Python that has google-tunix. It runs with no network but loopback.
+`PYTHON_WITH_TUNIX` names a Python that has google-tunix[experimental]. Tunix always runs with no network
+but loopback.
 """
 
 import contextlib
@@ -8,21 +9,24 @@ import json
 import os
 import subprocess
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import psutil
 
+from benchmarks.drivers.tunix_cluster import Job
 from tests.support.runs import TUNIXCTL
 from tunix_broker.store.run_store import RunStore
 
 ROOT = Path(__file__).parent.parent
 _PATIENCE_SECONDS = 1200
 """A run that ends no step for this long has hung."""
+
+Until = Callable[[list[dict], psutil.Process], bool]
+"""Whether to stop a run, given its lines of metrics so far and its first process."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,10 @@ class Steps:
         return fmean(self.values("reward"))
 
     @property
+    def staleness(self) -> float:
+        return fmean(self.values("staleness_mean"))
+
+    @property
     def busy(self) -> float:
         return fmean(self.values("trainer_busy"), [step.growth("time") for step in self.each()])
 
@@ -69,56 +77,65 @@ class Steps:
         return [episode for step in self.values("seconds") for episode in step]
 
 
-def why_no_tunix() -> str | None:
+def has_tunix() -> bool:
+    """If not, it prints why."""
     if not os.environ.get("PYTHON_WITH_TUNIX"):
-        return "PYTHON_WITH_TUNIX is not set"
-    if subprocess.run([ROOT / "tests/support/offline.sh", "true"], check=False).returncode:
-        return "this machine cannot make a network namespace"
-    return None
+        reason = "PYTHON_WITH_TUNIX is not set"
+    elif subprocess.run([ROOT / "tests/support/offline.sh", "true"], check=False).returncode:
+        reason = "this machine cannot make a network namespace"
+    else:
+        return True
+    print(f"Tunix is skipped: {reason}.\n")
+    return False
 
 
-def run_ours(folder: Path, run_file: Path, *overrides: str, stop_after: int | None = None) -> Steps:
+def after_step(last: int) -> Until:
+    return lambda lines, _: len(lines) >= last
+
+
+def run_ours(folder: Path, run_file: Path, *overrides: str, until: Until | None = None) -> Steps:
     run_dir = folder / "run"
     command = [*TUNIXCTL, "train", run_file, f"run_dir={run_dir}", *overrides]
-    steps = _watch(command, folder, run_dir / "metrics.jsonl", stop_after)
+    steps = _watch(command, run_dir, folder / "output.txt", until)
     with contextlib.closing(RunStore(run_dir)) as store:
         for line in steps.lines:
             rows = store.reports.trained_episodes(line["step"])
             line["seconds"] = [(row["group_id"], row["idx"], row["seconds"]) for row in rows]
-            # By reward, as for Tunix. The run counts by advantage.
-            rewards = Counter(group for group, _ in {(r["group_id"], r["reward"]) for r in rows})
-            line["groups_with_spread"] = sum(count > 1 for count in rewards.values())
+            line["turn_tokens"] = sum(r["sampled"] for r in rows) / sum(r["turns"] for r in rows)
     return steps
 
 
-def run_tunix(folder: Path, stop_after: int, **settings: object) -> Steps:
-    """`settings` are those that drivers/tunix_grpo.py reads."""
-    folder.mkdir(parents=True)
-    (folder / "settings.json").write_text(json.dumps(settings))
-    command = [
-        ROOT / "tests/support/offline.sh",
-        "env",
-        f"PYTHONPATH={ROOT}",
-        "JAX_PLATFORMS=cpu",
-        f"JAX_COMPILATION_CACHE_DIR={Path.home() / '.cache/tunix-platform/xla-of-tunix'}",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0",
-        "HF_HUB_OFFLINE=1",
-        "WANDB_MODE=disabled",
-        os.environ["PYTHON_WITH_TUNIX"],
-        ROOT / "benchmarks/drivers/tunix_grpo.py",
-        folder / "settings.json",
-    ]
-    return _watch(command, folder, folder / "metrics.jsonl", stop_after)
+def run_tunix(folder: Path, job: Job, until: Until) -> Steps:
+    run_dir = folder / "run"
+    run_dir.mkdir(parents=True)
+    (run_dir / "job.json").write_text(json.dumps(asdict(job)))
+    python = [ROOT / "tests/support/offline.sh", os.environ["PYTHON_WITH_TUNIX"]]
+    command = [*python, "-m", "benchmarks.drivers.tunix_cluster", run_dir]
+    steps = _watch(command, run_dir, folder / "output.txt", until)
+    # Its first step is on-policy, so a gap would mean that the driver has given it two models.
+    assert steps.lines[0]["logprob_gap"] < 1e-3, steps.lines[0]
+    return steps
 
 
-def _watch(command: Sequence, folder: Path, metrics: Path, stop_after: int | None) -> Steps:
+def whole_lines(path: Path) -> list[dict]:
+    """Reads a JSON Lines file that is still being written, or is yet to be."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def _watch(command: Sequence, run_dir: Path, output: Path, until: Until | None) -> Steps:
     """Adds `cpu` to each line: the CPU seconds of all the processes when it appeared."""
-    folder.mkdir(parents=True, exist_ok=True)
-    output, lines, peak, heard = folder / "output.txt", [], 0, time.monotonic()
-    with output.open("w") as file, psutil.Popen(command, stdout=file, stderr=file) as child:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "services")])}
+    lines: list[dict] = []
+    peak, heard, has_enough = 0, time.monotonic(), False
+    with (
+        output.open("w") as file,
+        psutil.Popen(command, env=variables, stdout=file, stderr=file) as child,
+    ):
         try:
             running, family = True, [child]
-            while running and not (stop_after and len(lines) >= stop_after):
+            while running and not has_enough:
                 time.sleep(0.25)
                 running = child.poll() is None
                 if not lines:
@@ -126,16 +143,18 @@ def _watch(command: Sequence, folder: Path, metrics: Path, stop_after: int | Non
                         family = [child, *child.children(recursive=True)]
                 resident, cpu = _usage(family)
                 peak = max(peak, resident)
+                metrics = run_dir / "metrics.jsonl"
                 text = metrics.read_text() if metrics.exists() else ""
                 for line in text.split("\n")[len(lines) : -1]:
                     lines.append(json.loads(line) | {"cpu": cpu})
                     heard = time.monotonic()
                 if time.monotonic() - heard > _PATIENCE_SECONDS:
                     raise RuntimeError(f"A run hung after {len(lines)} steps.")
+                has_enough = until is not None and until(lines, child)
         finally:
             if child.poll() is None:
                 child.terminate()
-    if len(lines) < stop_after if stop_after else child.returncode:
+    if not has_enough and (until or child.returncode):
         raise RuntimeError(f"A run ended after {len(lines)} steps:\n{output.read_text()[-4000:]}")
     return Steps(lines, peak)
 

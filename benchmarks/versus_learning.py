@@ -1,0 +1,85 @@
+"""The tiny task behind slow tools, against Tunix: seconds to a held-out 0.9, each at its best setting.
+
+The task is that of `groups`, with 16 episodes in a step. A repeat is a seed, which gives both the same
+starting weights. The clock runs from the first training episode to the end of the first evaluation that
+reaches the goal. At these depths a run keeps a core busy, so the runs take turns.
+"""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.groups import GOAL, HELD_OUT, TRAIN
+from benchmarks.report import REPEATS, print_table, ratios, spread
+from benchmarks.versus import has_tunix, whole_lines
+from benchmarks.versus_tiny import Ours, Setting, Task, Tunix, side_by_side
+
+ECHO = Task("RecordedEcho", turn_tokens=1, most_turns=2, held_out=HELD_OUT)
+MOST_STEPS = 250
+"""The time of a run that has not reached the goal by then is infinite."""
+
+TUNIX = Tunix(name="Tunix", ahead=8, order="trajectory_completion", learning_rate=1e-3)
+OURS = Ours(
+    name="Ours",
+    ahead=8,
+    stragglers="allow",
+    group_size=1,
+    learning_rate=1e-3,
+    train=TRAIN | {"algorithm": "ppo", "critic_learning_rate": 1e-3, "keep_best": False},
+)
+
+
+class Result(NamedTuple):
+    seconds: float
+    steps: float
+    rate: float
+    staleness: float
+    cores: float
+    best: float
+
+
+def measure(setting: Setting, seed: int) -> Result:
+    def run(folder: Path) -> tuple:
+        evals = folder / "run/evals.jsonl"
+
+        def is_done(lines: list[dict], _: object) -> bool:
+            return len(lines) >= MOST_STEPS or any(x["reward"] >= GOAL for x in whole_lines(evals))
+
+        return setting.run(folder, ECHO, seed, is_done), whole_lines(evals)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        began, [(steps, evaluations)] = side_by_side(Path(scratch), [run])
+    never = {"time": math.inf, "step": math.inf}
+    reached = next((line for line in evaluations if line["reward"] >= GOAL), never)
+    best = max(line["reward"] for line in evaluations)
+    seconds = reached["time"] - began
+    return Result(seconds, reached["step"], steps.rate, steps.staleness, steps.cores, best)
+
+
+def report(results: dict[Setting, list[Result]]) -> None:
+    def row(setting: Setting) -> list[str]:
+        own, tunix = (Result(*zip(*results[one], strict=True)) for one in (setting, TUNIX))
+        return [
+            setting.name,
+            spread(own.seconds, ".0f"),
+            spread(ratios(own.seconds, tunix.seconds)),
+            spread(own.steps, ".0f"),
+            spread(own.rate, ".1f"),
+            spread(own.staleness, ".1f"),
+            spread(own.cores),
+            spread(own.best),
+        ]
+
+    header = ["Run", f"Seconds to a held-out {GOAL}", "Over Tunix's", "Steps", "Episodes/s"]
+    print_table([*header, "Mean staleness", "Cores", "Best held-out reward"], map(row, results))
+
+
+def main() -> None:
+    if not has_tunix():
+        return
+    results: dict[Setting, list[Result]] = {TUNIX: [], OURS: []}
+    for seed in range(REPEATS):
+        for setting, repeats in results.items():
+            repeats.append(measure(setting, seed))
+    report(results)
