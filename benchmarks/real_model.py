@@ -1,4 +1,4 @@
-"""The calculator on SmolLM2 in float32, against Tunix. It needs 14 GB of memory.
+"""The calculator on SmolLM2 in float32, against Tunix. It needs 9 GB of memory.
 
 Tunix takes minutes for a step, so the repeats are successive steps of one run, for both systems.
 The first step, which compiles, is left out. As the model learns, more groups have equal rewards and
@@ -25,6 +25,7 @@ NO_SKIPPING = f"train.advantage={ROOT / 'benchmarks/real_model_advantage.py'}:ne
 OURS = {
     "Ours": [],
     "Ours, no group skipped": [NO_SKIPPING],
+    "Ours, `devices: shared` and `remat`": ["devices=shared", "train.remat=true"],
 }
 MICRO_BATCH = 2
 """Episodes, for Tunix."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.groups import GOAL, HELD_OUT, TRAIN
 from benchmarks.report import REPEATS, print_table, ratios, spread
-from benchmarks.versus import has_tunix, whole_lines
+from benchmarks.versus import Steps, has_tunix, whole_lines
 from benchmarks.versus_tiny import Ours, Setting, Task, Tunix, side_by_side
 
 ECHO = Task("RecordedEcho", turn_tokens=1, most_turns=2, held_out=HELD_OUT)
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 def measure(setting: Setting, seed: int) -> Result:
-    def run(folder: Path) -> tuple:
+    def run(folder: Path) -> tuple[Steps, list[dict]]:
         evals = folder / "run/evals.jsonl"
 
         def is_done(lines: list[dict], _: object) -> bool:

@@ -29,12 +29,19 @@ BOUNDED = [
 ]
 UNBOUNDED = [
     Tunix(name="Tunix, dropping past 4", ahead=4, order="trajectory_completion"),
-    # Its `dist_rl` has only GRPO, whose smallest group is 2.
-    Tunix(name="The same, groups of 2", ahead=4, order="trajectory_completion", group_size=2),
     Ours(name="`allow`, depth 4", ahead=4, stragglers="allow"),
+    # Its `dist_rl` has only GRPO, whose smallest group is 2.
+    Tunix(
+        name="Tunix, dropping past 4, groups of 2",
+        ahead=4,
+        order="trajectory_completion",
+        group_size=2,
+    ),
     Ours(name="`allow`, depth 4, PPO", ahead=4, stragglers="allow", group_size=1, train=PPO),
     Ours(name="`allow`, depth 2, PPO", ahead=2, stragglers="allow", group_size=1, train=PPO),
 ]
+# The runs that go side by side. Each wave takes about one core.
+WAVES = [[*BOUNDED, UNBOUNDED[0], UNBOUNDED[1]], UNBOUNDED[2:]]
 
 
 class Result(NamedTuple):
@@ -59,16 +66,13 @@ def measure(setting: Setting, repeat: int, folder: Path) -> Result:
     return Result(steps, fmean(trained) / fmean(ended))
 
 
-def measure_together(settings: Sequence[Setting], repeats: Sequence[int]) -> Results:
-    keys = [(setting, repeat) for setting in settings for repeat in repeats]
+def measure_wave(settings: Sequence[Setting], repeat: int) -> Results:
     with tempfile.TemporaryDirectory() as scratch:
-        runs = [functools.partial(measure, *key) for key in keys]
+        runs = [functools.partial(measure, setting, repeat) for setting in settings]
         _, results = side_by_side(Path(scratch), runs)
     cores = sum(result.steps.cores for result in results)
-    print(
-        f"{len(keys)} runs side by side took {cores:.2f} cores in their timed steps.\n", flush=True
-    )
-    return dict(zip(keys, results, strict=True))
+    print(f"{len(runs)} runs side by side took {cores:.2f} cores while timed.\n", flush=True)
+    return {(setting, repeat): one for setting, one in zip(settings, results, strict=True)}
 
 
 def rows(results: Results, settings: Sequence[Setting]) -> Iterator[list[str]]:
@@ -99,8 +103,9 @@ def report(results: Results, settings: Sequence[Setting]) -> None:
 def main() -> None:
     if not has_tunix():
         return
-    report(measure_together(BOUNDED, range(REPEATS)), BOUNDED)
     results: Results = {}
     for repeat in range(REPEATS):
-        results |= measure_together(UNBOUNDED, [repeat])
+        for wave in WAVES:
+            results |= measure_wave(wave, repeat)
+    report(results, BOUNDED)
     report(results, UNBOUNDED)
