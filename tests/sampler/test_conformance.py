@@ -19,13 +19,14 @@ import pytest_asyncio
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.engines import engine_environment, engine_keys
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, nest_as_published
 from tests.support.publishing import network, publishing
 from tests.support.runs import write_run_file
 from tests.support.tiny import END, write_model
 from tunix_common.config import load_run_file
 from tunix_common.models.config import read_model_config
-from tunix_common.models.decoder import Decoder, bind, shapes_of
+from tunix_common.models.decoder import Decoder, Operators, bind, shapes_of
+from tunix_common.models.routes import RouteFormat
 from tunix_common.models.tensors import StoredTensors, stack_param, transpose_layers
 from tunix_common.protos.sampler_pb2 import GenerateRequest, GenerateResponse
 from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
@@ -51,6 +52,9 @@ def family(name, architecture, **keys):
 
 
 _GEMMA = {"num_hidden_layers": 2, "query_pre_attn_scalar": 128}
+_DENSE_BETWEEN = {"num_hidden_layers": 3, "mlp_only_layers": [1]}
+# vLLM takes only square states.
+_HYBRID = {"head_dim": 32, "linear_value_head_dim": 16}
 # Each is the model's keys, the precision, and how many devices share the model.
 MODELS = {
     "llama": (
@@ -62,6 +66,9 @@ MODELS = {
     "qwen2": (family("qwen2", "Qwen2", num_hidden_layers=2, num_key_value_heads=1), "float32", 2),
     "gemma2": (family("gemma2", "Gemma2", **_GEMMA), "float32", 2),
     "gemma3": (family("gemma3", "Gemma3", sliding_window_pattern=2, **_GEMMA), "float32", 1),
+    "qwen3_moe": (family("qwen3_moe", "Qwen3Moe", **_DENSE_BETWEEN), "float32", 2),
+    "qwen3_5": (family("qwen3_5", "Qwen3_5", num_hidden_layers=3, **_HYBRID), "float32", 1),
+    "qwen3_5_moe": (family("qwen3_5_moe", "Qwen3_5Moe", **_HYBRID), "float32", 2),
 }
 CASES = [
     pytest.param(
@@ -73,6 +80,7 @@ CASES = [
     for name in MODELS
     # The embedded engine does not repeat a key head to fill more devices, as the Qwen 2 case needs.
     if (engine, name) not in [("sglang", "gemma3"), ("jax", "qwen2")]
+    and (engine == "vllm" or not name.startswith(("qwen3_moe", "qwen3_5")))
 ]
 
 
@@ -84,6 +92,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     versions: list = field(default_factory=list)
+    routes: bytes = b""
     finish: int = 0
 
     async def read(self):
@@ -91,6 +100,7 @@ class Reply:
         self.tokens += unpack_ints(response.tokens).tolist()
         self.logprobs += unpack_floats(response.logprobs).tolist()
         self.versions += unpack_ints(response.versions).tolist()
+        self.routes += response.routes
         self.finish = response.finish
         return self
 
@@ -109,25 +119,27 @@ class Rig:
         self.process = process
         self._precision, self._publisher, self._channel = precision, publisher, channel
         model = read_model_config(folders[0])
-        decoder = Decoder(model)
+        decoder, self.route_format = Decoder(model), RouteFormat.of(model)
         self._params = [
             {name: stack_param(name, tensors, model) for name in shapes_of(decoder)}
             for tensors in (StoredTensors(folder, model) for folder in folders)
         ]
 
         @jax.jit
-        def logits(params, tokens):
+        def forward(params, tokens):
             bound, positions = bind(decoder, params), jnp.arange(LONGEST)[None]
             ends = jnp.full_like(positions, LONGEST)
             attend = plain_attention(ends, positions, model.attention_cap)
-            return bound.logits(bound(tokens[None], positions, attend, dtype=precision)[0])
+            x, routes = bound.forward(tokens[None], positions, Operators(attend), dtype=precision)
+            return bound.logits(x[0]), routes
 
-        self._logits = logits
+        self._forward = lambda version, tokens: forward(
+            self._params[version % 2], np.pad(tokens, (0, LONGEST - len(tokens)))
+        )
 
     def logits(self, version, tokens):
         """The trainer's, after each token."""
-        padded = np.pad(tokens, (0, LONGEST - len(tokens)))
-        return np.asarray(self._logits(self._params[version % 2], padded), np.float64)
+        return np.asarray(self._forward(version, tokens)[0], np.float64)
 
     def publish(self):
         self.version += 1
@@ -167,6 +179,14 @@ class Rig:
         assert len(reply.tokens) == len(reply.logprobs) == len(reply.versions) > 0
         assert self.gaps(reply, reply.versions).max() < TOLERANCES[self._precision]
 
+    def check_routes(self, reply, start):
+        """Each position has the trainer's route, at the version that first passed over it."""
+        tokens = reply.prompt + reply.tokens
+        trainers = np.sort([self._forward(version, tokens)[1][0] for version in (0, 1)])
+        versions = np.array(reply.versions[:1] * (len(reply.prompt) - 1) + reply.versions)
+        expected = trainers[versions % 2, np.arange(len(versions))][start:]
+        np.testing.assert_array_equal(self.route_format.unpack(reply.routes), expected)
+
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=CASES)
 async def rig(request, tmp_path_factory):
@@ -178,6 +198,11 @@ async def rig(request, tmp_path_factory):
     if (engine, name) == ("vllm", "qwen2"):
         keys = keys | {"num_key_value_heads": devices}  # the fewest that it can load
         keys = keys | {"intermediate_size": 16384}  # so that only a part has room to be staged
+    if (engine, name) == ("vllm", "qwen3_moe"):
+        # Each device has whole experts. With Qwen3.5 it has a slice of every expert.
+        sampler["options"] |= {"enable_expert_parallel": True}
+    if (engine, name) == ("vllm", "qwen3_5_moe"):
+        keys = keys | {"num_key_value_heads": 1}  # which vLLM repeats
     if engine == "vllm" and name.startswith("gemma"):
         precision = "bfloat16"  # the only one that it can load
     if engine != "jax" and name == "gemma2":
@@ -188,6 +213,8 @@ async def rig(request, tmp_path_factory):
         write_model(folder / str(seed), seed=seed, scale=0.12, vocab_size=VOCABULARY, **keys)
         for seed in (0, 1)
     ]
+    if name == "qwen3_5_moe":
+        nest_as_published(models[0])
     run_file = write_run_file(
         folder,
         models[0],
@@ -315,6 +342,23 @@ async def test_no_prefix_is_stale_after_an_update(rig):
     reply = await rig.generate(prompt(300), 4)
     assert set(reply.versions) == {rig.version}
     rig.check(reply)
+
+
+async def test_routes_are_those_taken_in_a_cached_prefix_and_across_an_update(rig):
+    if not rig.route_format:
+        assert not (await rig.generate(prompt(9), 2, routes_from=0)).routes
+        return
+    assert not (await rig.generate(prompt(300, 5), 2)).routes
+    for start in (0, 150, 300):
+        rig.check_routes(await rig.generate(prompt(300, 5), 4, routes_from=start), start)
+    replies = [await rig.ask(prompt(12, n), 300, seed=n, routes_from=n) for n in range(2)]
+    await replies[0].read()
+    rig.publish()
+    for start, reply in enumerate(replies):
+        rig.check_routes(await reply.read_all(), start)
+        rig.check(reply)
+    assert len(set(replies[0].versions)) == 2
+    rig.check_routes(await rig.generate(prompt(300, 5), 4, routes_from=0), 0)
 
 
 async def test_nothing_is_uploaded_in_a_pause_unless_it_has_no_room(rig):

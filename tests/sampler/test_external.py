@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.support import engine_arrays
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, write_family
 from tests.support.runs import make_config
 from tests.support.tiny import write_model
 from tunix_common.errors import InputError
@@ -23,7 +24,7 @@ from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.engines import updates
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.arrays import EngineState
-from tunix_sampler.engines.external.engine import ExternalEngine
+from tunix_sampler.engines.external.engine import AttemptPart, ExternalEngine
 from tunix_sampler.engines.external.handover import RemoteStaging, serve_staging
 from tunix_sampler.engines.external.settings import with_options
 from tunix_sampler.engines.external.sglang_backend import SglangBackend
@@ -63,7 +64,7 @@ class CountingBackend:
                 if name not in self.running:
                     return
                 self.allowed -= 1
-                yield [(len(request.prompt) + made, -self.swaps)]
+                yield AttemptPart([(len(request.prompt) + made, -self.swaps)])
         finally:
             self.running.discard(name)
 
@@ -76,6 +77,33 @@ class CountingBackend:
         assert not self.running
         await self.may_swap.wait()
         self._stager.swap()
+        self.swaps += 1
+
+
+class RoutingBackend(CountingBackend):
+    """As vLLM, it gives an attempt's routes at its end. Each is its position and the version."""
+
+    def __init__(self, folder):
+        self.running, self.asked, self.allowed, self.swaps = set(), [], 0, 0
+        self.late_share = self.lost = 0
+
+    async def start(self):
+        return SimpleNamespace(stage=lambda *_: None)
+
+    async def attempt(self, name, request):
+        passed = len(request.prompt) - 1
+
+        def routes():
+            rows = [[n, self.swaps] for n in range(request.routes_from + self.lost, passed)]
+            return np.array(rows, np.uint8).reshape(-1, 1, 2).repeat(2, axis=1)
+
+        async for part in super().attempt(name, request):
+            passed += 1
+            is_last = passed == len(request.prompt) - 1 + request.max_tokens
+            yield part._replace(routes=routes() if is_last else None)
+        yield AttemptPart([], routes())
+
+    async def swap(self):
         self.swaps += 1
 
 
@@ -107,6 +135,26 @@ async def test_a_reply_goes_on_across_updates_even_while_nobody_reads_it(started
     assert first.tokens + last.tokens == list(range(3, 73))
     assert (set(first.versions), set(last.versions), last.finish) == ({0}, {7}, "length")
     assert (set(first.logprobs), set(last.logprobs)) == ({0}, {-1})
+
+
+@pytest.mark.parametrize("start", [0, 2, 3])
+@pytest.mark.parametrize("lost", [0, 1])
+async def test_each_position_keeps_the_route_of_the_first_pass_over_it(tmp_path, start, lost):
+    model = write_family(tmp_path / "model", "qwen3_moe")
+    backend = RoutingBackend(model)
+    engine = ExternalEngine(make_config(tmp_path, model), backend)
+    await engine.start()
+    tensors = StoredTensors(model, read_model_config(model))
+    backend.allowed, backend.lost = 2, lost
+    reply = asyncio.ensure_future(anext(engine.generate(replace(request(9), routes_from=start))))
+    await until(lambda: not backend.allowed)
+    await engine.update(1, one_by_one(tensors))
+    await until(lambda: backend.running)
+    await engine.update(2, one_by_one(tensors))  # This interrupts an attempt that has no token.
+    backend.allowed, backend.lost = 7, 0
+    first = [[-1, -1] if lost else [position, 0] for position in range(start, 4)]
+    expected = first + [[position, 2] for position in range(4, 11)]
+    assert (await reply).routes.tolist() == [[route] * 2 for route in expected]
 
 
 async def test_closing_a_reply_interrupts_the_engine(started):
@@ -248,6 +296,34 @@ def test_a_model_that_vllm_cannot_load_is_refused(tmp_path, family, cure):
     sampler = {"engine": "vllm", "tensor_parallel": 4}
     with pytest.raises(InputError, match=cure):
         check_installed(make_config(tmp_path, model, precision="float32", sampler=sampler))
+
+
+_SQUARE = {"linear_value_head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "sampler", "message"),
+    [
+        ("qwen3_moe", {}, {"engine": "sglang"}, "`sglang` cannot be sent the weights of `qwen3_moe`"),
+        ("qwen3_5", {}, {"engine": "sglang"}, "weights of `qwen3_5_text`. Use `vllm`"),
+        ("qwen3_moe with dense layers", {}, {}, "use_sliding_window"),
+        ("qwen3_5", {}, {}, "linear_value_head_dim to be equal"),
+        ("qwen3_5", _SQUARE, {"tensor_parallel": 4}, r"linear_num_key_heads \(2\) over 4"),
+        ("qwen3_moe", {}, {"tensor_parallel": 16}, r"moe_intermediate_size \(24\) over 16"),
+        (
+            "qwen3_moe",
+            {"num_experts": 6},
+            {"tensor_parallel": 4, "options": {"enable_expert_parallel": True}},
+            r"num_experts \(6\) over 4",
+        ),
+    ],
+)
+def test_experts_or_linear_attention_that_an_engine_cannot_serve_are_refused(
+    tmp_path, family, keys, sampler, message
+):
+    model = write_model(tmp_path / "model", **FAMILIES[family] | keys)
+    with pytest.raises(InputError, match=message):
+        check_engine(make_config(tmp_path, model, sampler={"engine": "vllm"} | sampler))
 
 
 def test_a_python_that_does_not_exist_is_named(tiny_model, tmp_path):

@@ -14,6 +14,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.support import engine_arrays
+from tests.support.families import FAMILIES
 from tests.support.tiny import write_model
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.adapters import Merged, adapter_shapes, merge_on_device
@@ -175,6 +176,17 @@ async def test_an_adapter_is_merged_into_the_unchanged_base(make_rig, room):
     rig.check(Merged(rig.base, adapter, LORA), atol=1e-5)
     assert rig.serving.keys() == adapter.keys()
     assert bool(rig.paused) == bool(rig.state.stager.late_share) == (room == 0)
+
+
+@pytest.mark.parametrize("layout", ["sliced_experts", "whole_experts"])
+async def test_an_adapter_is_merged_into_experts_and_linear_attention(tmp_path, monkeypatch, layout):
+    model = write_model(tmp_path / "model", **FAMILIES["qwen3_5_moe"], vocab_size=32)
+    rig = Rig(model, monkeypatch, layout, lora := LoraConfig(rank=2, alpha=3))
+    rig.check(rig.base)
+    compiles = compile_count()
+    adapter = await rig.update(1)
+    assert compile_count() == compiles and not rig.paused
+    rig.check(Merged(rig.base, adapter, lora), atol=1e-5)
 
 
 def test_a_merge_rounds_as_the_trainer_does():

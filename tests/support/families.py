@@ -1,7 +1,10 @@
 """Small configurations of each family, as keys for `write_model`, that use what is special in it."""
 
+import json
+
 import jax
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from tests.support.tiny import write_model
 from tunix_common.models.config import read_model_config
@@ -110,6 +113,27 @@ def sequences_for(name):
 
 def write_family(folder, name):
     return write_model(folder, scale=0.2, **FAMILIES[name])
+
+
+def nest_as_published(folder):
+    """Rewrites a Qwen3.5 text model as it is published: beside a vision model and a draft model."""
+    text = json.loads((folder / "config.json").read_text())
+    (alone,) = text.pop("architectures")
+    keys = {
+        "architectures": [alone.replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+        "text_config": text,
+        "vision_config": {},
+    }
+    (folder / "config.json").write_text(json.dumps(keys))
+    tensors = {
+        name.replace("model.", "model.language_model."): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    others = dict.fromkeys(["model.visual.pos_embed.weight", "mtp.fc.weight"], np.ones(3))
+    save_file(tensors | others, folder / "model.safetensors")
+    return folder
 
 
 def tree_logits(folder, sequences=SEQUENCES):

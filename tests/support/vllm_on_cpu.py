@@ -1,15 +1,20 @@
 """A worker extension that lets the real vllm-tpu run on a CPU.
 
 Its scheduler, runner, models and sampler stay as they are. Only what needs a TPU is replaced: some
-compiler options, the device's memory and coordinates, the copy to it, and the attention kernel.
+compiler options, the device's memory and coordinates, the copy to it, and the kernels for
+attention, for the experts' products and sums, and for Gated DeltaNet.
 """
+
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import compiler
+from jax.experimental.pallas import tpu as pallas_tpu
 from tpu_inference import utils
-from tpu_inference.layers.common import attention_interface
+from tpu_inference.kernels.gdn.v3 import wrapper as delta_net
+from tpu_inference.layers.common import attention_interface, fused_moe_gmm
 from tpu_inference.runner import tpu_runner
 
 from tunix_sampler.engines.external.vllm_worker import WeightsExtension
@@ -67,9 +72,65 @@ def _paged_attention(
     return mixed.reshape(q.shape).astype(q.dtype), slots.reshape(cache.shape)
 
 
+def _grouped_product(*, lhs, rhs, group_sizes, group_offset, fuse_act, **_):
+    """`rhs` has the groups from `group_offset` on. The kernel leaves other groups' rows unwritten."""
+    group = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(len(lhs)), side="right")
+    is_own = (group - group_offset)[:, None] == jnp.arange(len(rhs))
+    each = jnp.einsum("ti,gio->tgo", lhs, rhs, preferred_element_type=jnp.float32)
+    result = jnp.where(is_own[..., None], each, 0).sum(1)
+    if fuse_act:
+        gate, up = jnp.split(result, 2, axis=-1)
+        result = getattr(jax.nn, fuse_act)(gate) * up
+    return result.astype(lhs.dtype)
+
+
+def _weighted_sum(rows, order, weights, is_own, per_token):
+    """vLLM's own plain form of this kernel rounds to bfloat16, which would hide small errors."""
+    terms = jnp.where(is_own[:, None], rows[order] * weights[:, None].astype(jnp.float32), 0)
+    return terms.reshape(-1, per_token, rows.shape[-1]).sum(1).astype(rows.dtype)
+
+
+def _delta_net(qkv, b, a, tails, states, taps, _, log_rate, bias, *batch, n_kq, n_v, d_k, d_v, **__):
+    """The convolution and the recurrence, token by token. A sequence reads one slot, writes another."""
+    starts, written, counts, lengths, read = batch
+    strength = jax.nn.sigmoid(b.astype(jnp.float32))
+    decay = jnp.exp(-jnp.exp(log_rate) * jax.nn.softplus(a.astype(jnp.float32) + bias))
+
+    def unit_heads(x):
+        x = x.reshape(n_kq, d_k)
+        return jnp.repeat(x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6), n_v // n_kq, 0)
+
+    def token(t, carry):
+        tail, state, mixed = carry
+        window = jnp.concatenate([tail, qkv[t, None].astype(jnp.float32)])
+        convolved = jax.nn.silu((window * taps[:, 0].T).sum(0))
+        q, k, v = jnp.split(convolved, [n_kq * d_k, 2 * n_kq * d_k])
+        q, k, state = unit_heads(q) * d_k**-0.5, unit_heads(k), state * decay[t, :, None, None]
+        error = v.reshape(n_v, d_v) - jnp.einsum("hk,hkv->hv", k, state)
+        state += jnp.einsum("h,hk,hv->hkv", strength[t], k, error)
+        return window[1:], state, mixed.at[t].set(jnp.einsum("hk,hkv->hv", q, state).ravel())
+
+    def sequence(n, carry):
+        caches, mixed = carry
+        resumes = lengths[n] > starts[n + 1] - starts[n]
+        first = [jnp.where(resumes, cache[read[n]], 0).astype(jnp.float32) for cache in caches]
+        *last, mixed = jax.lax.fori_loop(starts[n], starts[n + 1], token, (*first, mixed))
+        pairs = zip(caches, last, strict=True)
+        return tuple(cache.at[written[n]].set(new.astype(cache.dtype)) for cache, new in pairs), mixed
+
+    blank = jnp.zeros((len(qkv), n_v * d_v))
+    caches, mixed = jax.lax.fori_loop(0, counts[2], sequence, ((tails, states), blank))
+    return caches, mixed.astype(qkv.dtype)
+
+
 _real_compile_options, compiler.get_compile_options = compiler.get_compile_options, _compile_options
 _real_device_put, jax.device_put = jax.device_put, _device_put
 utils.hbm_usage_bytes = lambda devices: [(0, 2**30) for _ in devices]
 tpu_runner.make_optimized_mesh = _mesh
 attention_interface.ragged_paged_attention = _paged_attention
 attention_interface.ragged_paged_attention_hd64 = _paged_attention
+fused_moe_gmm.gmm_v2 = _grouped_product
+fused_moe_gmm.ragged_gather_reduce = _weighted_sum
+delta_net.fused_conv1d_gdn = _delta_net
+# On a TPU without a SparseCore, vLLM gathers the experts' tokens in plain JAX.
+pallas_tpu.get_tpu_info = lambda: SimpleNamespace(sparse_core=None)

@@ -6,11 +6,11 @@ import sys
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
-from tunix_common.models.config import check_context, read_model_config
+from tunix_common.models.config import ModelConfig, check_context, read_model_config
 from tunix_common.models.hub import model_folder, read_config
 from tunix_common.models.rotary import rope_type
 from tunix_sampler.engines.base import Engine
-from tunix_sampler.engines.external.settings import precision
+from tunix_sampler.engines.external.settings import precision, splits_by_expert
 
 _PACKAGES = {"jax": "jax", "vllm": "tpu_inference", "sglang": "sgl_jax"}
 _REQUIREMENTS = {
@@ -86,10 +86,9 @@ def check_engine(config: RunConfig) -> None:
         )
     if (config.sampler.engine, family) == ("sglang", "gemma3_text"):
         raise InputError("sampler.engine: SGLang-Jax has no Gemma 3. Use `vllm` or `jax`.")
-    if config.sampler.engine != "jax" and family.startswith(("qwen3_moe", "qwen3_5")):
+    if config.sampler.engine == "sglang" and family.startswith(("qwen3_moe", "qwen3_5")):
         raise InputError(
-            f"sampler.engine: `{config.sampler.engine}` cannot be sent the weights of `{family}`. "
-            "Use `jax`."
+            f"sampler.engine: `sglang` cannot be sent the weights of `{family}`. Use `vllm` or `jax`."
         )
     if config.sampler.engine == "vllm":
         _check_vllm(config, family)
@@ -98,17 +97,47 @@ def check_engine(config: RunConfig) -> None:
 def _check_vllm(config: RunConfig, family: str) -> None:
     if family.startswith("gemma") and precision(config) == "float32":
         raise InputError("precision: vLLM cannot load Gemma in float32. Use `bfloat16`.")
-    kv_heads = read_model_config(model_folder(config.model)).kv_heads
-    if family == "qwen2" and (config.sampler.tensor_parallel or 1) > kv_heads:
+    model = read_model_config(model_folder(config.model))
+    if family == "qwen2" and (config.sampler.tensor_parallel or 1) > model.kv_heads:
         raise InputError(
             "sampler.tensor_parallel: vLLM cannot load Qwen 2.5 onto more devices than it has key "
-            f"heads. Set it to {kv_heads} at most, and on GKE choose a deploy.sampler.topology to "
-            "match, with more replicas."
+            f"heads. Set it to {model.kv_heads} at most, and on GKE choose a "
+            "deploy.sampler.topology to match, with more replicas."
         )
+    if model.experts and model.window:
+        raise InputError(
+            "sampler.engine: `vllm` does not serve a mixture of experts with `use_sliding_window`. "
+            "Use `jax`."
+        )
+    if model.linear and model.linear.key_size != model.linear.value_size:
+        raise InputError(
+            "sampler.engine: `vllm` needs linear_key_head_dim and linear_value_head_dim to be equal, "
+            f"and they are {model.linear.key_size} and {model.linear.value_size}. Use `jax`."
+        )
+    _check_vllm_shards(config, model)
     for section in ("rollout", "eval"):
         temperature = getattr(config, section).temperature
         if temperature and not 0.01 <= temperature <= 2:
             raise InputError(f"{section}.temperature: vLLM takes 0.01 to 2, not {temperature}.")
+
+
+def _check_vllm_shards(config: RunConfig, model: ModelConfig) -> None:
+    """Each device must get an equal share of the experts, and of linear attention's heads."""
+    devices, sizes = config.sampler.tensor_parallel or 1, {}
+    if model.linear:
+        sizes["linear_num_key_heads"] = model.linear.key_heads
+    if model.experts:
+        if splits_by_expert(config, model):
+            sizes["num_experts"] = model.experts.count
+        else:
+            sizes["moe_intermediate_size"] = model.experts.width
+        sizes["shared_expert_intermediate_size"] = model.experts.shared_width
+    for key, size in sizes.items():
+        if size % devices:
+            raise InputError(
+                f"sampler.tensor_parallel: vLLM cannot split the model's {key} ({size}) over "
+                f"{devices} devices. Choose a number that divides it."
+            )
 
 
 def _missing(name: str, python: str) -> InputError:

@@ -12,12 +12,15 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
+from tunix_common.models.config import read_model_config
+from tunix_common.models.hub import model_folder
+from tunix_common.models.routes import RouteFormat
 from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import Chunk, Request, Tensors
 from tunix_sampler.engines.updates import Staging, SwapTimer, Updater, update_shapes
@@ -25,8 +28,14 @@ from tunix_sampler.engines.updates import Staging, SwapTimer, Updater, update_sh
 _CHUNK_TOKENS = 64
 _log = logging.getLogger(__name__)
 
-Sampled = tuple[int, float]
-"""A token and its logprob."""
+
+class AttemptPart(NamedTuple):
+    """What a backend has produced since the attempt's previous part."""
+
+    sampled: list[tuple[int, float]]
+    """Tokens, each with its logprob."""
+    routes: np.ndarray | None = None
+    """Only in its last part: all of the attempt's routes, shaped as in `Chunk`."""
 
 
 class Backend(Protocol):
@@ -44,7 +53,7 @@ class Backend(Protocol):
     async def watch(self) -> None:
         """Raises EngineDead once the engine has died."""
 
-    def attempt(self, name: str, request: Request) -> AsyncIterator[list[Sampled]]:
+    def attempt(self, name: str, request: Request) -> AsyncIterator[AttemptPart]:
         """Yields the reply in parts. It may end early, but never goes past a stop token."""
 
     async def interrupt(self, names: Collection[str]) -> None:
@@ -54,6 +63,32 @@ class Backend(Protocol):
         """With no attempt running: puts the staged weights in place, and drops the cache."""
 
 
+class _ReplyRoutes:
+    """Joins the routes of a reply's attempts. Each is asked only for those that are still missing."""
+
+    def __init__(self, start: int | None, route_format: RouteFormat | None) -> None:
+        self._format = route_format
+        self._parts: list[np.ndarray] = []
+        self.missing_from = start if route_format else None
+        """The first position without a route, or None if no routes are wanted."""
+        self.reported: np.ndarray | None = None
+        """What the backend has given for the current attempt."""
+
+    def end_attempt(self, passed: int) -> None:
+        """`passed` tokens have now been through the model."""
+        if self._format is None or self.missing_from is None:
+            return
+        shape = (passed - self.missing_from, self._format.layers, self._format.per_token)
+        # With too few or too many routes, there is no telling which token each belongs to.
+        if self.reported is None or self.reported.shape != shape:
+            self.reported = np.full(shape, -1)
+        self._parts.append(self.reported.astype(np.int32))
+        self.missing_from, self.reported = passed, None
+
+    def joined(self) -> np.ndarray | None:
+        return np.concatenate(self._parts) if self._parts else None
+
+
 class ExternalEngine:
     """The `Engine` for vLLM and SGLang-Jax, which joins a backend's attempts into whole replies."""
 
@@ -61,6 +96,7 @@ class ExternalEngine:
         self._config = config
         self._backend = backend
         self.shapes: Mapping[str, tuple[int, ...]] = update_shapes(config)
+        self._route_format = RouteFormat.of(read_model_config(model_folder(config.model)))
         self._updater: Updater
         self._version = 0
         self._attempts: dict[str, asyncio.Task[None]] = {}
@@ -110,15 +146,16 @@ class ExternalEngine:
     async def _reply(self, request: Request, number: int) -> AsyncGenerator[Chunk, None]:
         reply: list[int] = []
         chunk, waited = Chunk(), 0.0
+        routes = _ReplyRoutes(request.routes_from, self._route_format)
         while True:
             start = time.monotonic()
             while self._paused:
                 await self._held.setdefault(number, asyncio.Event()).wait()
             waited += time.monotonic() - start
             prompt = np.concatenate([request.prompt, np.array(reply, np.int32)])
-            rest = replace(request, prompt=prompt, max_tokens=request.max_tokens - len(reply))
-            version = self._version
-            async with contextlib.aclosing(self._attempt(rest, number)) as sampled:
+            left, version = request.max_tokens - len(reply), self._version
+            rest = replace(request, prompt=prompt, max_tokens=left, routes_from=routes.missing_from)
+            async with contextlib.aclosing(self._attempt(rest, number, routes)) as sampled:
                 async for token, logprob in sampled:
                     reply.append(token)
                     chunk.tokens.append(token)
@@ -127,32 +164,38 @@ class ExternalEngine:
                     stopped = token in request.stop_tokens
                     if stopped or len(reply) == request.max_tokens:
                         chunk.finish, chunk.queue_seconds = "stop" if stopped else "length", waited
+                        routes.end_attempt(len(request.prompt) + len(reply) - 1)
+                        chunk.routes = routes.joined()
                         yield chunk
                         return
                     if len(chunk.tokens) == _CHUNK_TOKENS:
                         yield chunk
                         chunk = Chunk()
-            if len(prompt) == len(request.prompt) + len(reply) and self._no_swap_since(version):
+            if len(prompt) < len(request.prompt) + len(reply):
+                routes.end_attempt(len(request.prompt) + len(reply) - 1)
+            elif self._no_swap_since(version):
                 raise RuntimeError("the engine ended a request without a token")
 
     def _no_swap_since(self, version: int) -> bool:
         """Whether no swap has begun since the engine was at this version."""
         return not self._paused and self._version == version
 
-    async def _attempt(self, request: Request, number: int) -> AsyncGenerator[Sampled, None]:
-        """Yields one attempt's tokens.
+    async def _attempt(
+        self, request: Request, number: int, routes: _ReplyRoutes
+    ) -> AsyncGenerator[tuple[int, float], None]:
+        """Yields one attempt's tokens with their logprobs, and reports its routes to `routes`.
 
         A separate task reads from the backend, so a slow caller cannot hold up a weight update.
         """
         name = uuid.uuid4().hex
-        parts: asyncio.Queue[list[Sampled] | None] = asyncio.Queue()
+        parts: asyncio.Queue[AttemptPart | None] = asyncio.Queue()
         wanted = True
 
         async def read() -> None:
             try:
                 async for part in self._backend.attempt(name, request):
                     parts.put_nowait(part)
-                    if part and wanted and not self._paused:
+                    if part.sampled and wanted and not self._paused:
                         self._begun.add(number)
                         self._swap_timer.resumed(number)
                     if not wanted:
@@ -164,7 +207,8 @@ class ExternalEngine:
         task = self._attempts[name] = asyncio.create_task(read())
         try:
             while (part := await parts.get()) is not None:
-                for sampled in part:
+                routes.reported = part.routes
+                for sampled in part.sampled:
                     yield sampled
             await task
         finally:

@@ -22,10 +22,18 @@ _RENAMES = [
     (r"\.(kernel|scale|embedding)$", ".weight"),
     (r"^model\.embed\.", "model.embed_tokens."),
     (r"^model\.lm_head$", _HEAD),
+    (r"\.routed_experts\.w13_weight$", ".gate_up_proj.weight"),
+    (r"\.routed_experts\.w2_weight$", ".down_proj.weight"),
 ]
-_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "in_proj_qkvz": ["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z"],
+    "in_proj_ba": ["in_proj_b", "in_proj_a"],
+}
 _NO_WEIGHT = re.compile(
-    r"(^|\.)(rngs?|vision_tower|multi_modal_projector)\.|\.(cos_sin_cache|normalizer|_\w+_scale)$"
+    r"(^|\.)(rngs?|vision_tower|visual|multi_modal_projector)\."
+    r"|\.(cos_sin_cache|normalizer|_\w+_scale)$"
 )
 
 
@@ -59,7 +67,10 @@ class EngineLayout:
         sources = self._sources(name)
         module = _module(sources[0])
         if len(sources) > 1:
-            return Recipe(sources, target, transposed=True, arrange=self._fused)
+            arrange = _fused_experts if target.ndim == 3 else self._fused
+            return Recipe(sources, target, transposed=True, arrange=arrange)
+        if self._is_left_as_stored(module):
+            return Recipe(sources, target, transposed=False)
         if module in ("embed_tokens", "lm_head"):
             # Only vLLM's own JAX models keep the head as [width, vocabulary].
             flipped = name in ("model.lm_head", _HEAD) and not self._model.tied_head
@@ -69,6 +80,15 @@ class EngineLayout:
         if module == "o_proj" and target.ndim == 3:
             return Recipe(sources, target, transposed=True, arrange=self._inputs_by_head)
         return Recipe(sources, target, transposed=True)
+
+    def _is_left_as_stored(self, module: str) -> bool:
+        """vLLM's TPU backend transposes only the layers that it could quantize.
+
+        The router is one of those in Qwen3 MoE, and not in Qwen3.5, which has the shared expert.
+        """
+        if module == "gate" and self._model.experts:
+            return self._model.experts.shared_width > 0
+        return module in ("conv1d", "shared_expert_gate")
 
     def _sources(self, name: str) -> tuple[str, ...]:
         for pattern, replacement in _RENAMES:
@@ -91,7 +111,7 @@ class EngineLayout:
 
     def _fused(self, parts: list[Array], target: ShapeDtypeStruct) -> Array:
         """Joins projections as vLLM's PyTorch models do: each device's shard holds a slice of each."""
-        shards = target.shape[-1] // target.sharding.shard_shape(target.shape)[-1]
+        shards = _output_shards(target)
         if len(parts) == 3:
             parts = [parts[0], *(self._repeat_heads(part, shards) for part in parts[1:])]
         slices = [part.reshape(*part.shape[:-1], shards, -1) for part in parts]
@@ -106,6 +126,21 @@ class EngineLayout:
 
 def _module(name: str) -> str:
     return name.rpartition(".")[0].rpartition(".")[2]
+
+
+def _output_shards(target: ShapeDtypeStruct) -> int:
+    return target.shape[-1] // target.sharding.shard_shape(target.shape)[-1]
+
+
+def _fused_experts(parts: list[Array], target: ShapeDtypeStruct) -> Array:
+    """Each device's shard holds its slice of the gate and then of the up projection, each padded.
+
+    With expert parallelism a device has whole experts, and so there is one slice.
+    """
+    shards, (experts, inputs, outputs) = _output_shards(target), target.shape
+    slices = jnp.stack([part.reshape(*part.shape[:2], shards, -1) for part in parts], axis=3)
+    padded = ShapeDtypeStruct((experts, inputs, shards, 2, outputs // (2 * shards)), target.dtype)
+    return _padded([slices], padded).reshape(target.shape)
 
 
 def _padded(parts: list[Array], target: ShapeDtypeStruct) -> Array:

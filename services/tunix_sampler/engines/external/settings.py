@@ -7,6 +7,7 @@ from typing import Any
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
+from tunix_common.models.config import ModelConfig
 
 
 def on_cpu() -> bool:
@@ -17,6 +18,18 @@ def on_cpu() -> bool:
 def precision(config: RunConfig) -> str:
     usual = "float32" if on_cpu() else "bfloat16"
     return usual if config.precision == "auto" else config.precision
+
+
+def splits_by_expert(config: RunConfig, model: ModelConfig) -> bool:
+    """Whether vLLM gives each device whole experts, rather than a slice of every expert.
+
+    That is the default where it can be, because vLLM pads each slice to 128 units. It is not in
+    float32, because vLLM then rounds the experts' output to bfloat16.
+    """
+    devices = config.sampler.tensor_parallel or 1
+    divides = model.experts is not None and devices > 1 and model.experts.count % devices == 0
+    usual = divides and precision(config) == "bfloat16"
+    return bool(config.sampler.options.get("enable_expert_parallel", usual))
 
 
 def with_options(

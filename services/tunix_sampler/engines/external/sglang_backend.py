@@ -15,7 +15,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
 from tunix_sampler.engines.base import EngineDead, Request
 from tunix_sampler.engines.external.arrays import EngineState
-from tunix_sampler.engines.external.engine import Sampled
+from tunix_sampler.engines.external.engine import AttemptPart
 from tunix_sampler.engines.external.settings import on_cpu, precision, with_options
 from tunix_sampler.engines.staging import room_for_updates
 from tunix_sampler.engines.updates import Staging
@@ -159,7 +159,7 @@ class SglangBackend:
         cause = None if self._listening.cancelled() else self._listening.exception()
         raise EngineDead("SGLang-Jax has failed; its own error is in the log") from cause
 
-    async def attempt(self, name: str, request: Request) -> AsyncIterator[list[Sampled]]:
+    async def attempt(self, name: str, request: Request) -> AsyncIterator[AttemptPart]:
         from sgl_jax.srt.managers.io_struct import GenerateReqInput
 
         asked = GenerateReqInput(
@@ -185,7 +185,7 @@ class SglangBackend:
                 if [token for _, token, _ in scored] != tokens:
                     raise RuntimeError("SGLang-Jax did not give one logprob for each token")
                 seen += len(tokens)
-                yield [(int(token), float(logprob)) for logprob, token, _ in scored]
+                yield AttemptPart([(int(token), float(logprob)) for logprob, token, _ in scored])
         finally:
             # SGLang-Jax leaks the state of a request that is aborted while still queued.
             self._manager.rid_to_state.pop(name, None)

@@ -8,12 +8,14 @@ from typing import Any
 
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
+from tunix_common.models.config import read_model_config
 from tunix_common.models.hub import model_folder
+from tunix_common.models.routes import replayed_routes
 from tunix_common.weights.pieces import BadWeights
 from tunix_sampler.engines.base import EngineDead, Request
-from tunix_sampler.engines.external.engine import Sampled
+from tunix_sampler.engines.external.engine import AttemptPart
 from tunix_sampler.engines.external.handover import RemoteStaging
-from tunix_sampler.engines.external.settings import precision, with_options
+from tunix_sampler.engines.external.settings import precision, splits_by_expert, with_options
 from tunix_sampler.engines.updates import Staging
 
 _ENVIRONMENT = {
@@ -61,13 +63,17 @@ class VllmBackend:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         config = self._config
+        model = read_model_config(model_folder(config.model))
         usual = {
             "enable_prefix_caching": True,
             "disable_log_stats": True,
             # With one seed, every replica would draw the same random numbers.
             "seed": secrets.randbits(31),
-            # Otherwise Gemma 3 would profile an image, which needs the tokenizer.
-            "limit_mm_per_prompt": {"image": 0},
+            # Otherwise it would load a vision tower and profile it, which needs the tokenizer.
+            "limit_mm_per_prompt": {"image": 0, "video": 0},
+            # As in the trainer. Rounded at each token, linear attention's state would drift.
+            "mamba_ssm_cache_dtype": "float32",
+            "enable_expert_parallel": splits_by_expert(config, model),
             "max_model_len": config.rollout.max_episode_tokens,
             "worker_extension_cls": "tunix_sampler.engines.external.vllm_worker.WeightsExtension",
         }
@@ -81,6 +87,7 @@ class VllmBackend:
             # The TPU backend ranks this many tokens at each step, whatever a request asks for.
             "max_logprobs": 1,
             "generation_config": "vllm",
+            "enable_return_routed_experts": replayed_routes(config, model) is not None,
         }
         options = with_options(config, AsyncEngineArgs, usual, fixed)
         try:
@@ -93,9 +100,10 @@ class VllmBackend:
             await asyncio.sleep(0.5)
         raise EngineDead("vLLM's engine core has ended")
 
-    async def attempt(self, name: str, request: Request) -> AsyncIterator[list[Sampled]]:
+    async def attempt(self, name: str, request: Request) -> AsyncIterator[AttemptPart]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        routes_from = len(request.prompt) if request.routes_from is None else request.routes_from
         # The TPU backend refuses a seed for one request, and with logprobs=0 it returns none.
         parameters = SamplingParams(
             temperature=request.temperature,
@@ -107,13 +115,17 @@ class VllmBackend:
             logprobs=1,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            # It gives an attempt's routes at its end, even after an abort. They are kept beside
+            # the KV cache, so a cached prefix has those with which it was computed.
+            routed_experts_prompt_start=routes_from,
         )
         prompt = {"prompt_token_ids": request.prompt.tolist()}
         try:
             async for output in self._llm.generate(prompt, parameters, name):
                 for part in output.outputs:
                     pairs = zip(part.token_ids, part.logprobs or (), strict=True)
-                    yield [(token, top[token].logprob) for token, top in pairs]
+                    sampled = [(token, top[token].logprob) for token, top in pairs]
+                    yield AttemptPart(sampled, part.routed_experts)
         except Exception as error:
             if self._llm.errored:
                 raise EngineDead("vLLM's engine core has ended") from error
