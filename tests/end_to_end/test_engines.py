@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from tests.support.engines import engine_environment, engine_keys
+from tests.support.families import FAMILIES, nest_as_published
 from tests.support.runs import read_lines, tunixctl, write_run_file
 from tests.support.tiny import write_model
 
@@ -38,6 +39,23 @@ def test_an_adapter_is_served_by(engine, tmp_path):
     tunixctl("train", run_file, env=engine_environment())
     metrics = read_lines(tmp_path / "run/metrics.jsonl")
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-3 for line in metrics)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_mixture_is_served_by_vllm_and_trained_on_its_routes(tmp_path):
+    sampler = engine_keys("vllm")
+    keys = FAMILIES["qwen3_5_moe"] | {"architectures": ["Qwen3_5MoeForCausalLM"]}
+    model = nest_as_published(
+        write_model(tmp_path / "model", **keys | {"linear_value_head_dim": 16})
+    )
+    train = {"steps": 4, "learning_rate": 0.02, "lora": {"rank": 4}, "buckets": [128]}
+    run_file = write_run_file(
+        tmp_path, model, sampler=sampler, train=train, pipeline={"max_staleness": 0}
+    )
+    tunixctl("train", run_file, env=engine_environment())
+    for line in read_lines(tmp_path / "run/metrics.jsonl"):
+        assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-3
+        assert line["routes_replayed"] == 1 and line["routes_overruled"] < 0.01
 
 
 @pytest.mark.slow

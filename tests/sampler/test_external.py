@@ -304,7 +304,12 @@ _SQUARE = {"linear_value_head_dim": 16}
 @pytest.mark.parametrize(
     ("family", "keys", "sampler", "message"),
     [
-        ("qwen3_moe", {}, {"engine": "sglang"}, "`sglang` cannot be sent the weights of `qwen3_moe`"),
+        (
+            "qwen3_moe",
+            {},
+            {"engine": "sglang"},
+            "`sglang` cannot be sent the weights of `qwen3_moe`",
+        ),
         ("qwen3_5", {}, {"engine": "sglang"}, "weights of `qwen3_5_text`. Use `vllm`"),
         ("qwen3_moe with dense layers", {}, {}, "use_sliding_window"),
         ("qwen3_5", {}, {}, "linear_value_head_dim to be equal"),

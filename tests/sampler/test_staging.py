@@ -179,7 +179,9 @@ async def test_an_adapter_is_merged_into_the_unchanged_base(make_rig, room):
 
 
 @pytest.mark.parametrize("layout", ["sliced_experts", "whole_experts"])
-async def test_an_adapter_is_merged_into_experts_and_linear_attention(tmp_path, monkeypatch, layout):
+async def test_an_adapter_is_merged_into_experts_and_linear_attention(
+    tmp_path, monkeypatch, layout
+):
     model = write_model(tmp_path / "model", **FAMILIES["qwen3_5_moe"], vocab_size=32)
     rig = Rig(model, monkeypatch, layout, lora := LoraConfig(rank=2, alpha=3))
     rig.check(rig.base)

@@ -90,7 +90,9 @@ def _weighted_sum(rows, order, weights, is_own, per_token):
     return terms.reshape(-1, per_token, rows.shape[-1]).sum(1).astype(rows.dtype)
 
 
-def _delta_net(qkv, b, a, tails, states, taps, _, log_rate, bias, *batch, n_kq, n_v, d_k, d_v, **__):
+def _delta_net(
+    qkv, b, a, tails, states, taps, _, log_rate, bias, *batch, n_kq, n_v, d_k, d_v, **__
+):
     """The convolution and the recurrence, token by token. A sequence reads one slot, writes another."""
     starts, written, counts, lengths, read = batch
     strength = jax.nn.sigmoid(b.astype(jnp.float32))
@@ -116,7 +118,9 @@ def _delta_net(qkv, b, a, tails, states, taps, _, log_rate, bias, *batch, n_kq, 
         first = [jnp.where(resumes, cache[read[n]], 0).astype(jnp.float32) for cache in caches]
         *last, mixed = jax.lax.fori_loop(starts[n], starts[n + 1], token, (*first, mixed))
         pairs = zip(caches, last, strict=True)
-        return tuple(cache.at[written[n]].set(new.astype(cache.dtype)) for cache, new in pairs), mixed
+        return tuple(
+            cache.at[written[n]].set(new.astype(cache.dtype)) for cache, new in pairs
+        ), mixed
 
     blank = jnp.zeros((len(qkv), n_v * d_v))
     caches, mixed = jax.lax.fori_loop(0, counts[2], sequence, ((tails, states), blank))
