@@ -101,7 +101,7 @@ def run_ours(folder: Path, run_file: Path, *overrides: str, until: Until | None 
         for line in steps.lines:
             rows = store.reports.trained_episodes(line["step"])
             line["seconds"] = [(row["group_id"], row["idx"], row["seconds"]) for row in rows]
-            line["turn_tokens"] = sum(r["sampled"] for r in rows) / sum(r["turns"] for r in rows)
+            line["turn_tokens"] = sum(r["sampled"] for r in rows) / sum(r["replies"] for r in rows)
     return steps
 
 
@@ -141,7 +141,7 @@ def _watch(command: Sequence, run_dir: Path, output: Path, until: Until | None) 
                 if not lines:
                     with contextlib.suppress(psutil.Error):
                         family = [child, *child.children(recursive=True)]
-                resident, cpu = _usage(family)
+                resident, cpu = usage(family)
                 peak = max(peak, resident)
                 metrics = run_dir / "metrics.jsonl"
                 text = metrics.read_text() if metrics.exists() else ""
@@ -159,7 +159,8 @@ def _watch(command: Sequence, run_dir: Path, output: Path, until: Until | None) 
     return Steps(lines, peak)
 
 
-def _usage(processes: Sequence[psutil.Process]) -> tuple[int, float]:
+def usage(processes: Sequence[psutil.Process]) -> tuple[int, float]:
+    """Their resident bytes, and their CPU seconds so far."""
     resident, cpu = 0, 0.0
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import psutil
+
 from benchmarks.drivers.tunix_cluster import Job, Order
-from benchmarks.versus import Steps, Until, run_ours, run_tunix
+from benchmarks.versus import Steps, Until, run_ours, run_tunix, usage
 from benchmarks.versus_env import RECORD
 from tests.support.runs import write_run_file
 from tests.support.tiny import write_model
@@ -19,7 +21,8 @@ T = TypeVar("T")
 EPISODES = 16
 """In a step."""
 EVALUATE_EVERY = 10
-SETTLING_SECONDS = 5
+IDLE_CORES = 0.4
+"""Runs that take less than this between them have stopped loading and compiling."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,17 @@ def side_by_side(scratch: Path, runs: Sequence[Callable[[Path], T]]) -> tuple[fl
             for future, folder in zip(futures, folders, strict=True):
                 while not (future.done() or (folder / RECORD).exists()):
                     time.sleep(0.25)
-            time.sleep(SETTLING_SECONDS)
+            _wait_until_idle()
         began = time.time()
         return began, [future.result() for future in futures]
+
+
+def _wait_until_idle(seconds: float = 2, attempts: int = 60) -> None:
+    """Ours resets its first environments while its trainer and sampler still compile."""
+    family = psutil.Process().children(recursive=True)
+    for _ in range(attempts):
+        _, before = usage(family)
+        time.sleep(seconds)
+        _, after = usage(family)
+        if after - before < IDLE_CORES * seconds:
+            return
