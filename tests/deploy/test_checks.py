@@ -89,6 +89,8 @@ def test_a_sampler_that_could_not_load_the_model_on_its_slice_is_refused(tmp_pat
 def test_a_mesh_is_held_to_the_slice_without_the_model():
     with pytest.raises(InputError, match="16 devices"):
         notes_on_settings(MINE, "train.mesh.fsdp=32")
+    with pytest.raises(InputError, match="expert 4 x context 8 does not fit the trainer's 16"):
+        notes_on_settings(MINE, "train.mesh={expert: 4, context: 8}")
 
 
 def shipped(name, **args):

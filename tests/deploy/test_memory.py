@@ -57,6 +57,13 @@ def test_every_service_requests_what_plan_models(requests, tmp_path, pathways):
     assert said == ""
 
 
+def test_the_mixtures_run_file_is_accepted(requests, tmp_path):
+    model = described(tmp_path, "Qwen3-30B-A3B")
+    found, said = requests(EXAMPLES / "gke/mixture.yaml", f"model={model}")
+    assert int(found["sampler"].removesuffix("Gi")) > 2 * 56  # Two copies.
+    assert said == ""
+
+
 def test_pathways_trainer_holds_a_checkpoint_only_if_its_workers_write_none(tmp_path):
     sizes = model_sizes(read_model_config(write_config(tmp_path, "Qwen3-8B")))
 

@@ -12,7 +12,9 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from tests.support.families import FAMILIES
 from tests.support.runs import TUNIXCTL, read_lines, stored_episodes, tunixctl, write_run_file
+from tests.support.tiny import write_model
 from tunix_broker.store.run_store import RunStore
 
 pytestmark = pytest.mark.slow
@@ -113,3 +115,29 @@ def test_the_weights_are_those_that_one_device_computes_from_the_log(run, tiny_m
     for name in start:
         assert np.abs(single[name] - start[name]).max() > 1e-4
         np.testing.assert_allclose(hosts[name], single[name], rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("mesh", [{"expert": 2, "context": 2}, {"context": 4}], ids=str)
+def test_a_layers_experts_or_a_rows_tokens_may_lie_on_both_hosts(tmp_path, mesh):
+    run_file = write_run_file(
+        tmp_path,
+        write_model(tmp_path / "model", **FAMILIES["qwen3_moe"]),
+        rollout={"max_episode_tokens": 127},
+        pipeline={"max_staleness": 0},
+        train={"steps": 3, "hosts": 2, "mesh": mesh, "buckets": [127]},
+    )
+    tunixctl("train", run_file, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"})
+    metrics = read_lines(tmp_path / "run/metrics.jsonl")
+    assert len(metrics) == 3
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in metrics)
+    # One device computes the same steps from the log, though its rows are not rounded up.
+    replay = [*TUNIXCTL, "replay", tmp_path / "run", "--from", "0", "--output", tmp_path / "single"]
+    print(subprocess.run(replay, capture_output=True, text=True, check=False))
+    tunixctl("export", tmp_path / "run", tmp_path / "hosts")
+    start, hosts, single = (
+        load_file(tmp_path / name / "model.safetensors") for name in ("model", "hosts", "single")
+    )
+    apart, moved = (
+        sum(np.abs(single[name] - other[name]).sum() for name in single) for other in (hosts, start)
+    )
+    assert apart < 0.01 * moved

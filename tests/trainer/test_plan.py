@@ -31,7 +31,7 @@ def test_an_unknown_slice_is_refused_with_the_choices(name, cure):
     [
         # 80 / 4 + 10 is the first to fit in 31.25.
         (80, 10, ["train.lora", "for v6e-64,"], "tensor"),
-        (4, 40, ["train.mesh.tensor=2", "max_episode_tokens"], "for v6e-"),
+        (4, 40, ["train.mesh.tensor=2", "train.mesh.context=2", "max_episode_tokens"], "for v6e-"),
     ],
 )
 def test_the_advice_goes_for_what_takes_the_memory(tmp_path, held, working, said, not_said):

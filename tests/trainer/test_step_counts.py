@@ -4,6 +4,7 @@ The ceilings are today's counts, rounded up. Lower one when the step improves.
 """
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.runs import tunixctl, write_run_file
 from tests.support.sizes import SIZES, write_config
 
 TOKENS = 8192
+MIXTURE = Path(__file__).parents[2] / "examples/gke/mixture.yaml"
 
 
 @pytest.mark.parametrize(
@@ -50,3 +52,32 @@ def test_a_long_rows_backward_calls_share_its_tiles(tmp_path):
     assert counted["kernel_calls"] == {"tree_attention_forward": 2, "tree_attention_fused": 2 * 4}
     # Two layers, two passes, 16 heads, and the lower triangle of 32 blocks.
     assert counted["kernel_steps"] == 2 * 2 * 16 * (32 * 33 // 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tokens", "context", "gigabytes", "teraflops", "seconds"),
+    [("Qwen3-30B-A3B", 32_768, 4, 90, 202, 3.0), ("Qwen3.5-35B-A3B", 65_536, 8, 98, 188, 3.6)],
+)
+def test_a_mixture_with_long_rows_costs_no_more_than_it_did(
+    tmp_path, name, tokens, context, gigabytes, teraflops, seconds
+):
+    model = write_config(tmp_path / "model", name)
+    settings = f"model={model}", f"rollout.max_episode_tokens={tokens}"
+    settings += (f"train.mesh.context={context}",)
+    result = tunixctl("plan", MIXTURE, "--tpu", "v6e-64", "--json", *settings)
+    # XLA says so if it can change an array's split only by gathering it on every device.
+    assert "full rematerialization" not in result.stderr
+    report, keys = json.loads(result.stdout), SIZES[name]
+    counted = report["counted"]
+    assert counted["left_out"] == []
+    assert report["rows"] * report["row_tokens"] == 64 * TOKENS
+
+    # A chip gathers a quarter of the experts, and its tokens are multiplied by 8 of them.
+    expert = 3 * keys["hidden_size"] * keys["moe_intermediate_size"] * keys["num_hidden_layers"]
+    gathered = expert * keys["num_experts"] / 4
+    assert 0.9 * 3 * 2 * gathered < counted["interconnect_bytes"] <= gigabytes * 1e9
+    active = report["parameters"] - expert * (keys["num_experts"] - 8)
+    assert 6 * active * TOKENS < counted["product_flops"] <= teraflops * 1e12
+    assert report["modelled"]["no_overlap"]["micro_batch_seconds"] <= seconds
+    assert sum(report["parts_gib"].values()) < report["estimated_gib"] < report["available_gib"]
