@@ -82,6 +82,8 @@ CASES = [
     if (engine, name) not in [("sglang", "gemma3"), ("jax", "qwen2")]
     and (engine == "vllm" or not name.startswith(("qwen3_moe", "qwen3_5")))
 ]
+# These have room for 768 tokens, and so must preempt long replies.
+SMALL_CACHES = [("vllm", "llama"), ("vllm", "qwen3_5_moe")]
 
 
 @dataclass
@@ -203,6 +205,8 @@ async def rig(request, tmp_path_factory):
         sampler["options"] |= {"enable_expert_parallel": True}
     if (engine, name) == ("vllm", "qwen3_5_moe"):
         keys = keys | {"num_key_value_heads": 1}  # which vLLM repeats
+    if (engine, name) in SMALL_CACHES:
+        sampler["options"] |= {"block_size": 32, "num_gpu_blocks_override": 24}
     if engine == "vllm" and name.startswith("gemma"):
         precision = "bfloat16"  # the only one that it can load
     if engine != "jax" and name == "gemma2":
@@ -359,6 +363,16 @@ async def test_routes_are_those_taken_in_a_cached_prefix_and_across_an_update(ri
         rig.check(reply)
     assert len(set(replies[0].versions)) == 2
     rig.check_routes(await rig.generate(prompt(300, 5), 4, routes_from=0), 0)
+
+
+async def test_a_reply_that_is_preempted_goes_on_from_its_own_tokens(rig):
+    if (rig.engine, rig.model) not in SMALL_CACHES:
+        pytest.skip("its cache has room for every reply")
+    replies = [await rig.ask(prompt(12, n), 400, seed=n, routes_from=0) for n in range(3)]
+    for reply in await asyncio.gather(*(reply.read_all() for reply in replies)):
+        rig.check(reply)
+        if rig.route_format:
+            rig.check_routes(reply, 0)
 
 
 async def test_nothing_is_uploaded_in_a_pause_unless_it_has_no_room(rig):

@@ -10,6 +10,7 @@ from tpu_inference import utils
 from tpu_inference.core.hybrid_coordinator import maybe_install_hybrid_coordinator_hooks
 from tpu_inference.layers.common import fused_moe_gmm
 from tpu_inference.layers.vllm.quantization import unquantized
+from tpu_inference.runner.persistent_batch_manager import PersistentBatchManager
 from tpu_inference.worker.tpu_worker import TPUWorker
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -97,6 +98,19 @@ def _scores_in_float32(name: str, logits: jax.Array) -> jax.Array:
     return _scores(name, logits.astype("float32"))
 
 
+def _update_batch_with_true_tokens(batch: Any, step: Any, *arguments: Any) -> Any:
+    """Gives each request that returns to the batch the tokens that the scheduler has for it.
+
+    The runner holds id 0 in place of a token that is still being sampled, and never fills it in if
+    the request is preempted just then. The rest of the reply would follow from that wrong token.
+    """
+    for name, tokens in step.scheduled_cached_reqs.all_token_ids.items():
+        request = batch.requests[name]
+        reply = tokens[len(request.prompt_token_ids) :]
+        request.output_token_ids[: len(reply)] = reply
+    return _update_batch(batch, step, *arguments)
+
+
 def _to_jax_unshared(tensor: Any, **options: Any) -> jax.Array:
     """vLLM frees each tensor that it has loaded, which fails if NumPy has viewed it, as in float32."""
     return _to_jax(tensor.clone() if tensor.itemsize == 4 else tensor, **options)
@@ -104,5 +118,7 @@ def _to_jax_unshared(tensor: Any, **options: Any) -> jax.Array:
 
 # vLLM lets an extension override no method, and its TPU backend takes no other worker class.
 _cache_spec, TPUWorker.get_kv_cache_spec = TPUWorker.get_kv_cache_spec, _prepared_cache_spec
+_update_batch = PersistentBatchManager.update_states
+PersistentBatchManager.update_states = _update_batch_with_true_tokens
 _to_jax, unquantized.t2j = unquantized.t2j, _to_jax_unshared
 _scores, fused_moe_gmm.apply_scoring_fn = fused_moe_gmm.apply_scoring_fn, _scores_in_float32
