@@ -16,6 +16,7 @@ from tunix_common.models.config import read_model_config
 from tunix_common.models.tensors import StoredTensors
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
+from tunix_sampler.engines.updates import one_by_one
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.export import export
 from tunix_trainer.learning.learner import Learner
@@ -28,19 +29,28 @@ NAMES = [*FAMILIES, WITH_VISION, *SAVED]
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 
-async def sample(config, sequences):
-    """Returns a reply to each sequence, all sampled at once from one cache."""
-    engine = EmbeddedEngine(config)
+async def play(config, prompts, exported):
+    """Plays three turns after each prompt, all at once. The last has the exported weights.
+
+    Returns each episode's tokens, and for each turn where it starts and its logprobs.
+    """
+    engine, episodes = EmbeddedEngine(config), [(list(prompt), []) for prompt in prompts]
     await engine.start()
 
-    async def reply(prompt):
-        (chunk,) = [c async for c in engine.generate(Request(prompt, 8, 1.0, frozenset(), 0))]
-        return chunk
+    async def turn(tokens, replies):
+        request = Request(np.array(tokens, np.int32), 4, 1.0, frozenset(), len(tokens))
+        (chunk,) = [chunk async for chunk in engine.generate(request)]
+        replies.append((len(tokens), chunk.logprobs))
+        tokens += [*chunk.tokens, 2, 7, 3]
 
     running = asyncio.create_task(engine.run())
-    replies = await asyncio.gather(*map(reply, sequences))
+    for number in range(3):
+        if number == 2:
+            tensors = StoredTensors(exported, read_model_config(exported))
+            await engine.update(1, one_by_one(dict(tensors)))
+        await asyncio.gather(*(turn(*episode) for episode in episodes))
     running.cancel()
-    return replies
+    return episodes
 
 
 def train_and_export(folder, model):
@@ -73,14 +83,11 @@ def cases(tmp_path_factory):
             write_family(case.model, name)
         else:
             write_tokenizer(case.model)
-        sequences, case.replies = sequences_for(name), None
-        questions[name] = case.model, sequences
-        if not read_model_config(case.model).linear:
-            case.replies = asyncio.run(sample(make_config(folder, case.model), sequences))
-            replies = (reply.tokens for reply in case.replies)
-            questions[name] = case.model, list(map(np.append, sequences, replies))
         case.trained = train_and_export(folder, case.model)
-        questions[f"exported {name}"] = case.exported, sequences
+        config = make_config(folder, case.model, rollout={"max_episode_tokens": 192})
+        case.episodes = asyncio.run(play(config, sequences_for(name), case.exported))
+        played = [tokens for tokens, _ in case.episodes]
+        questions |= {name: (case.model, played), f"exported {name}": (case.exported, played)}
     answers = reference_logits(questions)
     for name, case in cases.items():
         case.expected, case.expected_exported = answers[name], answers[f"exported {name}"]
@@ -93,19 +100,21 @@ def test_logits_in_a_tree_row(cases, name):
         np.testing.assert_allclose(ours, theirs[: len(ours)], rtol=0, atol=2e-4)
 
 
-def test_the_samplers_logprobs(cases, name):
-    if cases[name].replies is None:
-        pytest.skip("the embedded sampler refuses linear attention")
-    for reply, logits in zip(cases[name].replies, cases[name].expected, strict=True):
-        table = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
-        expected = table[np.arange(-9, -1), reply.tokens]
-        np.testing.assert_allclose(reply.logprobs, expected, rtol=0, atol=2e-4)
+def test_the_samplers_logprobs_over_several_turns_and_a_weight_update(cases, name):
+    case = cases[name]
+    for (tokens, replies), old, new in zip(
+        case.episodes, case.expected, case.expected_exported, strict=True
+    ):
+        for (start, logprobs), logits in zip(replies, [old, old, new], strict=True):
+            table = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+            expected = [table[n - 1, tokens[n]] for n in range(start, start + 4)]
+            np.testing.assert_allclose(logprobs, expected, rtol=0, atol=2e-4)
 
 
 def test_an_export_holds_the_trained_model_for_transformers_and_for_us(cases, name):
     case = cases[name]
     assert np.abs(case.trained - case.expected[0][7:32:8]).max() > 0.05
-    np.testing.assert_allclose(case.expected_exported[0][7::8], case.trained, rtol=0, atol=2e-4)
+    np.testing.assert_allclose(case.expected_exported[0][7:32:8], case.trained, rtol=0, atol=2e-4)
     found = tree_logits(case.exported, sequences_for(name))
     for ours, theirs in zip(found, case.expected_exported, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-4)
+        np.testing.assert_allclose(ours, theirs[: len(ours)], rtol=0, atol=2e-4)

@@ -16,6 +16,9 @@ from jax import Array
 
 from tunix_common.models.config import LinearAttention
 
+CHUNK = 64
+"""So many tokens are computed together, by matrix products."""
+
 Recur = Callable[[Array, Array, Array, Array], Array]
 """Takes each key head's query, key and values before the convolution, [..., tokens, key_heads,
 channels]; the convolution's filter, [taps, key_heads, channels], whose last tap is for the token
@@ -43,3 +46,32 @@ def delta_step(
     correction = strength[..., None] * (v - jnp.sum(k * state, -2))
     state = state + k * correction[..., None, :]
     return state, jnp.sum(q * state, -2)
+
+
+@jax.custom_jvp
+def inverse_of_unit_lower(matrices: Array) -> Array:
+    """Reads only below the diagonal, and takes the diagonal to be ones.
+
+    It inverts the blocks on the diagonal, and doubles their size in each turn: the inverse of
+    [[A, 0], [C, B]] has -inverse(B) @ C @ inverse(A) in C's place. A triangular solve would take a
+    step for each row on a TPU, and on a CPU its threads can deadlock.
+    """
+    place = jnp.arange(CHUNK)
+
+    def corners(size: Array | int) -> Array:
+        row, column = place[:, None] // size, place // size
+        return jnp.where((row % 2 == 1) & (column == row - 1), matrices, 0)
+
+    def double(inverse: Array, size: Array) -> tuple[Array, None]:
+        with jax.default_matmul_precision("highest"):
+            return inverse - inverse @ corners(size) @ inverse, None
+
+    sizes = 2 ** jnp.arange(1, CHUNK.bit_length() - 1)
+    return jax.lax.scan(double, jnp.eye(CHUNK, dtype=matrices.dtype) - corners(1), sizes)[0]
+
+
+@inverse_of_unit_lower.defjvp
+def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Two products, where JAX's own rule would solve again.
+    inverse = inverse_of_unit_lower(*primals)
+    return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse

@@ -25,9 +25,8 @@ from jax import Array
 
 from tunix_common.models.blocks import repeat
 from tunix_common.models.config import LinearAttention
-from tunix_common.models.delta_rule import queries_keys_values
+from tunix_common.models.delta_rule import CHUNK, inverse_of_unit_lower, queries_keys_values
 
-CHUNK = 64
 # Tokens times value heads. In a longer row the heads take turns, which bounds the working memory.
 _MOST_AT_ONCE = 2**18
 _SCATTERED_ROWS = 64
@@ -136,7 +135,7 @@ def _recur(forest: _Forest, sizes: LinearAttention, inputs: list[Array]) -> Arra
         return jnp.einsum("chid,chjd->chij", a, k)[:, :, None] * decay
 
     # u[i] = strength[i] * (v[i] - k[i] @ state), and that state holds the u of i's ancestors.
-    solve = _inverse_of_unit_lower(strength[..., None] * decayed_scores(k)) * strength[..., None, :]
+    solve = inverse_of_unit_lower(strength[..., None] * decayed_scores(k)) * strength[..., None, :]
     from_entry = jnp.exp(summed)
     chunks = _Chunks(q, k, summed, recall=solve * from_entry[..., None, :])
     u, read = _visit_entries(forest, chunks, solve @ v)
@@ -147,35 +146,6 @@ def _recur(forest: _Forest, sizes: LinearAttention, inputs: list[Array]) -> Arra
 def _decay(later: Array, earlier: Array, is_ancestor: Array) -> Array:
     # Mask before exp: between other tokens the difference may be positive, and overflow.
     return jnp.exp(jnp.where(is_ancestor, later - earlier, -jnp.inf))
-
-
-@jax.custom_jvp
-def _inverse_of_unit_lower(matrices: Array) -> Array:
-    """Reads only below the diagonal, and takes the diagonal to be ones.
-
-    It inverts the blocks on the diagonal, and doubles their size in each turn: the inverse of
-    [[A, 0], [C, B]] has -inverse(B) @ C @ inverse(A) in C's place. A triangular solve would take a
-    step for each row on a TPU, and on a mesh of CPUs its threads can deadlock with the collectives.
-    """
-    place = jnp.arange(CHUNK)
-
-    def corners(size: Array | int) -> Array:
-        row, column = place[:, None] // size, place // size
-        return jnp.where((row % 2 == 1) & (column == row - 1), matrices, 0)
-
-    def double(inverse: Array, size: Array) -> tuple[Array, None]:
-        with jax.default_matmul_precision("highest"):
-            return inverse - inverse @ corners(size) @ inverse, None
-
-    sizes = 2 ** jnp.arange(1, CHUNK.bit_length() - 1)
-    return jax.lax.scan(double, jnp.eye(CHUNK, dtype=matrices.dtype) - corners(1), sizes)[0]
-
-
-@_inverse_of_unit_lower.defjvp
-def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Two products, where JAX's own rule would solve again.
-    inverse = _inverse_of_unit_lower(*primals)
-    return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse
 
 
 # The convolution

@@ -12,9 +12,12 @@ import numpy as np
 from jax import Array
 
 from tunix_common.models.config import LinearAttention
-from tunix_common.models.delta_rule import delta_step, queries_keys_values
-from tunix_common.models.tree_recurrence import CHUNK
-from tunix_common.models.tree_recurrence import _inverse_of_unit_lower as inverse_of_unit_lower
+from tunix_common.models.delta_rule import (
+    CHUNK,
+    delta_step,
+    inverse_of_unit_lower,
+    queries_keys_values,
+)
 from tunix_sampler.engines.embedded.attention.base import padded
 from tunix_sampler.engines.embedded.cache_shape import CacheSize
 from tunix_sampler.engines.embedded.scheduler import Rows
