@@ -19,11 +19,11 @@ from tunix_common.config import RunConfig
 from tunix_common.episodes import IGNORED
 from tunix_common.protos.broker_pb2 import WatchResponse
 from tunix_console.views.transcripts import doubt_about_parts, show_episode
+from tunix_sampler.weights.join_check import TOLERANCES
 
 _FLAT_STEPS = 3
 _OUTAGE_SECONDS = 10
 _SIGN_OF_LIFE_SECONDS = 30
-_GAP_TOLERANCE = 0.05
 _FAILURES = {
     "failed_groups": "failed group",
     "failed_episodes": "failed episode",
@@ -169,7 +169,8 @@ class Progress:
             self._say(
                 f"the sampler's and the trainer's logprobs differ by {line['logprob_gap']:.1e}"
             )
-            if line["logprob_gap"] > _GAP_TOLERANCE:
+            precision = "float32" if self._config.precision == "float32" else "bfloat16"
+            if line["logprob_gap"] > (self._config.sampler.join_tolerance or TOLERANCES[precision]):
                 self.warn("at equal weights they should agree. The two compute different models.")
         if line.get("left_out") == line["episodes"]:
             self.warn("train.mask_cut_off left every episode out of this step. Raise the limits.")
