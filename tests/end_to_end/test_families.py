@@ -24,8 +24,9 @@ def train(folder, family, steps, **sections):
 
 
 def test_reward_rises_from_chance_and_a_replay_arrives_at_the_same_weights(tmp_path, family):
-    # At the usual rate, each step moves this tiny hybrid's logprobs by 0.2, and it learns unsteadily.
-    metrics = train(tmp_path, family, 60, train={"learning_rate": 1e-3})
+    # At the usual rate, a step moves the dense hybrid's logprobs by 0.2, and it learns unsteadily.
+    steps, rate = (60, 1e-3) if family == "qwen3_5" else (50, 2e-3)
+    metrics = train(tmp_path, family, steps, train={"learning_rate": rate})
     before, after = scores(tmp_path / "run")
     assert before < 0.25 and after >= 0.8
     assert metrics[0]["logprob_gap"] < 1e-4 and metrics[0]["compiles"] == metrics[-1]["compiles"]

@@ -91,9 +91,21 @@ def test_every_shape_of_head_lowers_to_a_kernel(
     assert 1 <= text.count(KERNEL_CALLS[accelerator] + "(") <= kinds_of_layer
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", KERNEL_CALLS)
+@pytest.mark.parametrize(("name", "arrays"), [("Qwen3-30B-A3B", 48), ("Qwen3.5-35B-A3B", 10 + 2 * 30)])
+def test_a_mixture_lowers_and_updates_its_cache_in_place(tmp_path, accelerator, name, arrays):
+    text = lowered_step(tmp_path, accelerator, name, 64, 64)
+    assert ("ragged_dot" in text) == (accelerator == "v6e")
+    (main,) = re.findall(r"func.func public @main.*", text)
+    assert len(re.findall("tf.aliasing_output|jax.buffer_donor", main)) == arrays
+
+
 @pytest.mark.skipif(jax.device_count() == 1, reason="test_the_same_with_tensor_parallelism runs it")
-def test_a_step_gathers_the_logits_and_no_weights(tmp_path):
-    folder = write_config(tmp_path / "model", "Qwen3-8B", num_hidden_layers=1)
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3.5-35B-A3B"])
+def test_a_step_gathers_the_logits_and_no_weights(tmp_path, name):
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    folder = write_config(tmp_path / "model", name, **layers)
     config, model = make_config(tmp_path, folder), read_model_config(folder)
     placement = standing_in("T4", config, model)
     attention = make_attention(config, model, attention_for(placement))
@@ -191,7 +203,7 @@ async def test_a_gpu_that_cannot_compile_the_kernel_attends_without_it(
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() > 1, reason="this is the run that it starts")
 def test_the_same_with_tensor_parallelism():
-    chosen = "lowered or lowers or gathers or new_weights or (program and gemma2)"
+    chosen = "lowered or lowers or gathers or new_weights or (program and (gemma2 or qwen3_5_moe))"
     command = [sys.executable, "-m", "pytest", "-q", "-m", "", __file__, "-k", chosen]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
