@@ -93,7 +93,9 @@ def test_every_shape_of_head_lowers_to_a_kernel(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("accelerator", KERNEL_CALLS)
-@pytest.mark.parametrize(("name", "arrays"), [("Qwen3-30B-A3B", 48), ("Qwen3.5-35B-A3B", 10 + 2 * 30)])
+@pytest.mark.parametrize(
+    ("name", "arrays"), [("Qwen3-30B-A3B", 48), ("Qwen3.5-35B-A3B", 10 + 2 * 30)]
+)
 def test_a_mixture_lowers_and_updates_its_cache_in_place(tmp_path, accelerator, name, arrays):
     text = lowered_step(tmp_path, accelerator, name, 64, 64)
     assert ("ragged_dot" in text) == (accelerator == "v6e")

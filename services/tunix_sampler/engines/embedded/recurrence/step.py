@@ -82,13 +82,15 @@ def recur_from_states(
 
     def add_chunk(number: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
         (states, outputs), (row, first, count) = carried, rows.chunks[number]
-        q, k, v, *gates, old = (
-            jax.lax.dynamic_slice_in_dim(array, first, CHUNK) for array in (*inputs, outputs)
-        )
-        is_own = (jnp.arange(CHUNK) < count)[:, None, None]
-        # A token that neither decays nor writes leaves the state as it is.
-        state, read = _delta_chunk(states[row], q, k, v, *(jnp.where(is_own, g, 0) for g in gates))
-        read = jnp.where(is_own[..., None], read, old)
+
+        def own(array: Array, others: Array | float) -> Array:
+            is_own = (jnp.arange(CHUNK) < count).reshape(-1, *[1] * (array.ndim - 1))
+            return jnp.where(is_own, array, others)
+
+        *parts, old = (jax.lax.dynamic_slice_in_dim(a, first, CHUNK) for a in (*inputs, outputs))
+        # A token of zeros leaves the state as it is. Padding may hold NaN, after a TPU's attention.
+        state, read = _delta_chunk(states[row], *(own(part, 0) for part in parts))
+        read = own(read, old)
         return (
             jax.lax.dynamic_update_index_in_dim(states, state, row, 0),
             jax.lax.dynamic_update_slice_in_dim(outputs, read, first, 0),
