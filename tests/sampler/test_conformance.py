@@ -80,7 +80,7 @@ CASES = [
     for name in MODELS
     # The embedded engine does not repeat a key head to fill more devices, as the Qwen 2 case needs.
     if (engine, name) not in [("sglang", "gemma3"), ("jax", "qwen2")]
-    and (engine == "vllm" or not name.startswith(("qwen3_moe", "qwen3_5")))
+    and (engine != "sglang" or not name.startswith(("qwen3_moe", "qwen3_5")))
 ]
 # These have room for 768 tokens, and so must preempt long replies.
 SMALL_CACHES = [("vllm", "llama"), ("vllm", "qwen3_5_moe")]
