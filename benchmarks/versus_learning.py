@@ -3,6 +3,11 @@
 The task is that of `groups`, with 16 episodes in a step. A repeat is a seed, which gives both the same
 starting weights. The clock runs from the first training episode to the end of the first evaluation that
 reaches the goal. At these depths a run keeps a core busy, so the runs take turns.
+
+The settings had the best median times in a simulation of the learning under each system's rule, on other
+seeds. It tried learning rates from 5e-4 to 2e-3, depths up to 16, and two group sizes. Tunix's GRPO has
+no entropy bonus, and some seeds lose a letter for good. So it runs at two settings, and for each seed
+the quicker one counts.
 """
 
 import math
@@ -16,16 +21,25 @@ from benchmarks.versus import Steps, has_tunix, whole_lines
 from benchmarks.versus_tiny import Ours, Setting, Task, Tunix, side_by_side
 
 ECHO = Task("RecordedEcho", turn_tokens=1, most_turns=2, held_out=HELD_OUT)
-MOST_STEPS = 250
+MOST_STEPS = 200
 """The time of a run that has not reached the goal by then is infinite."""
 
-TUNIX = Tunix(name="Tunix", ahead=8, order="trajectory_completion", learning_rate=1e-3)
+TUNIX = [
+    Tunix(
+        name=f"Tunix, dropping past 16, groups of {size}",
+        ahead=16,
+        order="trajectory_completion",
+        group_size=size,
+        learning_rate=1e-3,
+    )
+    for size in (4, 2)
+]
 OURS = Ours(
-    name="Ours",
-    ahead=8,
+    name="`allow`, depth 16, PPO",
+    ahead=16,
     stragglers="allow",
     group_size=1,
-    learning_rate=1e-3,
+    learning_rate=2e-3,
     train=TRAIN | {"algorithm": "ppo", "critic_learning_rate": 1e-3, "keep_best": False},
 )
 
@@ -58,12 +72,14 @@ def measure(setting: Setting, seed: int) -> Result:
 
 
 def report(results: dict[Setting, list[Result]]) -> None:
+    quickest = [min(results[one][seed].seconds for one in TUNIX) for seed in range(REPEATS)]
+
     def row(setting: Setting) -> list[str]:
-        own, tunix = (Result(*zip(*results[one], strict=True)) for one in (setting, TUNIX))
+        own = Result(*zip(*results[setting], strict=True))
         return [
             setting.name,
             spread(own.seconds, ".0f"),
-            spread(ratios(own.seconds, tunix.seconds)),
+            spread(ratios(own.seconds, quickest)),
             spread(own.steps, ".0f"),
             spread(own.rate, ".1f"),
             spread(own.staleness, ".1f"),
@@ -71,14 +87,20 @@ def report(results: dict[Setting, list[Result]]) -> None:
             spread(own.best),
         ]
 
-    header = ["Run", f"Seconds to a held-out {GOAL}", "Over Tunix's", "Steps", "Episodes/s"]
+    header = [
+        "Run",
+        f"Seconds to a held-out {GOAL}",
+        "Over Tunix's quickest",
+        "Steps",
+        "Episodes/s",
+    ]
     print_table([*header, "Mean staleness", "Cores", "Best held-out reward"], map(row, results))
 
 
 def main() -> None:
     if not has_tunix():
         return
-    results: dict[Setting, list[Result]] = {TUNIX: [], OURS: []}
+    results: dict[Setting, list[Result]] = {setting: [] for setting in [*TUNIX, OURS]}
     for seed in range(REPEATS):
         for setting, repeats in results.items():
             repeats.append(measure(setting, seed))

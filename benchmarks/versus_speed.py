@@ -9,6 +9,7 @@ Speed can be bought with staleness, or by dropping slow groups, so both are repo
 import functools
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -20,28 +21,20 @@ from benchmarks.versus_env import RECORD
 from benchmarks.versus_tiny import EPISODES, SLOW_TOOLS, Ours, Setting, Tunix, side_by_side
 
 WARM_UP, LAST = 5, 45
-PPO = {"algorithm": "ppo"}
 
-# In each list, the first is the one that the others are set against.
-BOUNDED = [
-    Tunix(name="Tunix, `prompt_arrival`, bound 4", ahead=4, order="prompt_arrival"),
-    Ours(name="`wait`, bound 4", ahead=4, stragglers="wait"),
-]
-UNBOUNDED = [
-    Tunix(name="Tunix, dropping past 4", ahead=4, order="trajectory_completion"),
-    Ours(name="`allow`, depth 4", ahead=4, stragglers="allow"),
-    # Its `dist_rl` has only GRPO, whose smallest group is 2.
-    Tunix(
-        name="Tunix, dropping past 4, groups of 2",
-        ahead=4,
-        order="trajectory_completion",
-        group_size=2,
-    ),
-    Ours(name="`allow`, depth 4, PPO", ahead=4, stragglers="allow", group_size=1, train=PPO),
-    Ours(name="`allow`, depth 2, PPO", ahead=2, stragglers="allow", group_size=1, train=PPO),
-]
-# The runs that go side by side. Each wave takes about one core.
-WAVES = [[*BOUNDED, UNBOUNDED[0], UNBOUNDED[1]], UNBOUNDED[2:]]
+TUNIX_WAITS = Tunix(name="Tunix, `prompt_arrival`, bound 4", ahead=4, order="prompt_arrival")
+TUNIX_DROPS = Tunix(name="Tunix, dropping past 4", ahead=4, order="trajectory_completion")
+# `dist_rl` has only GRPO, whose smallest group is 2.
+TUNIX_PAIRS = replace(TUNIX_DROPS, name="Tunix, dropping past 4, groups of 2", group_size=2)
+WAIT = Ours(name="`wait`, bound 4", ahead=4, stragglers="wait")
+ALLOW = Ours(name="`allow`, depth 4", ahead=4, stragglers="allow")
+PPO = replace(ALLOW, name="`allow`, depth 4, PPO", group_size=1, train={"algorithm": "ppo"})
+FRESH_PPO = replace(PPO, name="`allow`, depth 2, PPO", ahead=2)
+
+WAVES = [[TUNIX_WAITS, WAIT, TUNIX_DROPS, ALLOW], [TUNIX_PAIRS, FRESH_PPO], [PPO]]
+"""The runs that go side by side. Each wave takes about one core."""
+TABLES = [[TUNIX_WAITS, WAIT], [TUNIX_DROPS, ALLOW, PPO, FRESH_PPO], [TUNIX_PAIRS, PPO, FRESH_PPO]]
+"""In each, the others are set against the first."""
 
 
 class Result(NamedTuple):
@@ -107,5 +100,5 @@ def main() -> None:
     for repeat in range(REPEATS):
         for wave in WAVES:
             results |= measure_wave(wave, repeat)
-    report(results, BOUNDED)
-    report(results, UNBOUNDED)
+    for settings in TABLES:
+        report(results, settings)
