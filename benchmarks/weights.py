@@ -359,9 +359,9 @@ def main() -> None:
 
     from tests.support.publishing import network
     from tests.support.runs import make_config
+    from tests.support.tensors import unstack
     from tests.support.tiny import write_model
     from tunix_common.models.config import read_model_config
-    from tunix_common.models.tensors import unstack
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(Path(scratch, "model"))

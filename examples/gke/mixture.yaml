@@ -30,5 +30,8 @@ deploy:
   bucket: gs://my-bucket/tunix
   trainer: {tpu: v6e, topology: 8x8}
   sampler: {tpu: v6e, topology: 2x2, replicas: 16, spot: true}
-  rollout: {replicas: 2}
+  # With router replay a token takes 400 bytes: about 2 GB a step, if episodes average 10,000 tokens.
+  storage: 300Gi
+  broker: {memory: 16Gi}
+  rollout: {replicas: 4, memory: 16Gi}
   environment: {replicas: 2}

@@ -304,9 +304,17 @@ def _shortened(message: Message) -> Message:
 
 
 def _within_limits(episode: Episode) -> Episode:
-    """An episode that the broker could not take becomes an error, and is not played again."""
+    """An episode that the broker could not take becomes an error, and is not played again.
+
+    Routes through the experts give way first, since the trainer can do without them.
+    """
+    size = episode.ByteSize()
+    for segment in reversed(episode.segments):
+        if size > MAX_EPISODE_BYTES:
+            size -= len(segment.routes)
+            segment.ClearField("routes")
     try:
-        check_size("the episode", episode.ByteSize(), MAX_EPISODE_BYTES)
+        check_size("the episode", size, MAX_EPISODE_BYTES)
     except OverLimit as error:
         return Episode(
             group=episode.group,

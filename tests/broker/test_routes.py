@@ -8,6 +8,7 @@ from tests.support.episodes import make_episode, make_segment
 from tests.support.families import write_family
 from tests.support.runs import make_config
 from tunix_broker.protocol.validation import find_fault
+from tunix_broker.scheduling import dispatcher
 from tunix_common.models.routes import RouteFormat
 from tunix_common.protos.broker_pb2 import Bucket, MicroBatch, TrainResponse
 from tunix_common.rpc import routes as transport
@@ -101,3 +102,23 @@ def test_large_routes_travel_in_pieces(monkeypatch):
         sent = list(transport.in_messages(TrainResponse(micro_batch=batch)))
         *early, last = map(pieces.completed, sent)
         assert early == [None] * (messages - 1) and last.micro_batch == batch
+
+
+def test_routes_stay_in_the_log_while_their_group_is_judged(tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_EPISODE_BYTES", 3000)
+    config = make_config(
+        tmp_path,
+        write_family(tmp_path / "model", "qwen3_moe"),
+        environment={"judge": "judge.py:rank"},
+        rollout={"group_size": 2},
+        pipeline={"groups_per_step": 1},
+    )
+    broker = HandBroker(config)
+    for index in range(2):
+        broker.submit(make_episode(0, index, 0, [routed([1] * 99 + [7 + index], [3] * 99)]))
+    assert broker.store.graded_bytes(0) > 3000
+    assert [e.segments[0].routes for e in broker.leases[0].scoring.episodes] == [b"", b""]
+    broker.score(0, rewards=[0, 1])
+    (batch,), _ = broker.take()
+    broker.store.close()
+    assert FORMAT.unpack(batch.routes)[:99, 0, 0].tolist() == [3] * 99

@@ -17,6 +17,7 @@ from tunix_broker.protocol.validation import find_fault
 from tunix_common.agents import ModelAgent
 from tunix_common.environments import BaseTaskEnv, EnvStepResult
 from tunix_common.protos.environment_pb2 import PlayRequest, PlayResponse
+from tunix_common.protos.episode_pb2 import Episode, Segment
 from tunix_common.rpc.auth.secrets import own_credentials
 from tunix_common.rpc.channels import connect
 from tunix_environment.instance import Instance
@@ -60,6 +61,14 @@ async def test_episode_too_large_to_submit_is_one_clear_error(tmp_path, tiny_mod
     assert (played.status, played.reward, Obliging.resets) == ("error", None, 1)
     assert played.episode.error.endswith("bytes, and the limit is 5,000")
     assert played.episode.ByteSize() < 5000
+
+
+def test_episode_too_large_only_for_its_routes_keeps_those_that_fit(monkeypatch):
+    monkeypatch.setattr(episodes, "MAX_EPISODE_BYTES", 5000)
+    large = Episode(status=Episode.STATUS_COMPLETED, segments=[Segment(routes=bytes(2000))] * 4)
+    kept = episodes._within_limits(large)
+    assert kept.status == Episode.STATUS_COMPLETED
+    assert [len(segment.routes) for segment in kept.segments] == [2000, 2000, 0, 0]
 
 
 @pytest.mark.parametrize(("length", "unit"), [(100, "tokens"), (100_000, "characters")])

@@ -14,10 +14,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.network import until
 from tests.support.publishing import UniformEngine, network, publishing, sampling
 from tests.support.runs import make_config
+from tests.support.tensors import unstack
 from tunix_common.errors import Mismatch
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, shapes_of
-from tunix_common.models.tensors import StoredTensors, stack_param, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, stack_param, transpose_layers
 from tunix_common.protos.sampler_pb2 import GenerateRequest
 from tunix_common.protos.sampler_pb2_grpc import SamplerServiceStub
 from tunix_common.protos.weights_pb2 import FetchPiecesResponse, FetchRequest, SubscribeRequest

@@ -12,13 +12,14 @@ import pytest
 from tests.support.families import FAMILIES
 from tests.support.runs import make_config
 from tests.support.steps import draw_step, micro_batches, step_config
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tests.trainer.test_family_gradients import FamilyBench, check_adapter, check_step
 from tests.trainer.test_gradient import settings_for
 from tests.trainer.test_router_replay import check_given_routes
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import trainer_placement
-from tunix_common.models.tensors import StoredTensors, unstack
+from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import Checkpoint
 from tunix_trainer.checkpoints import Checkpoints
 from tunix_trainer.doctor.attention import check_attention

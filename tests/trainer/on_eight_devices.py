@@ -12,13 +12,14 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.families import FAMILIES
 from tests.support.steps import draw_step, micro_batches, step_config
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tunix_common.errors import Mismatch
 from tunix_common.models.compiles import compile_count
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Activation, Decoder, bind, shapes_of
 from tunix_common.models.placement import shardings_of, trainer_placement
-from tunix_common.models.tensors import StoredTensors, unstack
+from tunix_common.models.tensors import StoredTensors
 from tunix_common.protos.broker_pb2 import Bucket, Checkpoint
 from tunix_common.runtime.sharing import SharedDevices
 from tunix_sampler.engines.base import Request

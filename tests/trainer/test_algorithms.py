@@ -29,12 +29,13 @@ from tests.support.table_policy import (
     padded_batch,
     places_in_table,
 )
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tunix_common.algorithms.grpo import Grpo
 from tunix_common.config.train import TrainConfig
 from tunix_common.errors import InputError
 from tunix_common.models.config import read_model_config
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_trainer.learning.batches import empty_batch
 from tunix_trainer.learning.learner import Learner

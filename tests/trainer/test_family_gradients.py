@@ -11,12 +11,13 @@ from safetensors.numpy import save_file
 from tests.support.families import FAMILIES
 from tests.support.naive_qwen import NaiveQwen, logits
 from tests.support.runs import make_config
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tests.trainer.test_gradient import LONGEST, Bench, draw_groups, settings_for
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import Decoder, Operators, bind, shapes_of
 from tunix_common.models.parameters import factor_names
-from tunix_common.models.tensors import StoredTensors, as_published, stack_param, unstack
+from tunix_common.models.tensors import StoredTensors, as_published, stack_param
 from tunix_trainer.attention.backends import plain_attention
 from tunix_trainer.learning.learner import Learner
 

@@ -17,10 +17,11 @@ from tests.support.broker import HandBroker
 from tests.support.episodes import make_episode, make_segment
 from tests.support.naive import NaiveModel
 from tests.support.runs import make_config
+from tests.support.tensors import unstack
 from tests.support.tiny import END, write_model
 from tunix_common.config.pipeline import RolloutConfig
 from tunix_common.models.config import read_model_config
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket
 from tunix_common.protos.environment_pb2 import ModelCall, Outcome
 from tunix_common.protos.episode_pb2 import Episode

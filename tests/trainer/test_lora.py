@@ -20,13 +20,14 @@ from tests.support.steps import (
     naive_logprobs,
     step_config,
 )
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tunix_common.config.lora import LoraConfig
 from tunix_common.models.adapters import Merged
 from tunix_common.models.blocks import Linear
 from tunix_common.models.config import read_model_config
 from tunix_common.models.decoder import bind
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, transpose_layers
 from tunix_sampler.engines.base import Request
 from tunix_sampler.engines.embedded.engine import EmbeddedEngine
 from tunix_sampler.engines.updates import one_by_one

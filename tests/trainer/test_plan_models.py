@@ -52,10 +52,8 @@ def test_the_chips_rates_agree_with_jaxs(chip):
     assert speed.matrix_unit == core.mxu_column_size
 
 
-def test_training_and_sampling_rates(qwen):
+def test_sampling_rates(qwen):
     sizes = model_sizes(qwen)
-    # MaxText publishes 7,139 tokens a second and chip for a model of this size.
-    assert 1 / speeds.trained_token_seconds(sizes, V6E_16) == pytest.approx(16 * 7139, rel=0.02)
     # 40% of 4 x 918 TFLOP/s, at 15.1 GFLOP a token.
     assert speeds.prefill_tokens_per_second(sizes, V6E_4) == pytest.approx(97_000, rel=0.01)
     # 15.1 GB of weights and 64 x 2,000 x 147 kB of cache at 4 x 1.29 TB/s, and 2 ms on the host.

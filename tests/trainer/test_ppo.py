@@ -23,12 +23,13 @@ from tests.support.steps import (
     step_config,
 )
 from tests.support.table_policy import POLICY, logprobs_from, padded_batch, places_in_table
+from tests.support.tensors import unstack
 from tests.support.tiny import write_model
 from tunix_common.algorithms.ppo import Ppo
 from tunix_common.config.train import TrainConfig
 from tunix_common.models.config import read_model_config
 from tunix_common.models.placement import trainer_placement
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, transpose_layers
 from tunix_common.protos.broker_pb2 import Bucket, Checkpoint
 from tunix_common.protos.episode_pb2 import Reply
 from tunix_trainer.checkpoints import Checkpoints

@@ -7,10 +7,11 @@ import pytest
 from tests.support.broker import HandBroker
 from tests.support.demonstrations import conversation, write_sft_file
 from tests.support.naive import NaiveModel
+from tests.support.tensors import unstack
 from tests.support.tiny import CONTROLS
 from tunix_common.config import load_run_file
 from tunix_common.models.config import read_model_config
-from tunix_common.models.tensors import StoredTensors, transpose_layers, unstack
+from tunix_common.models.tensors import StoredTensors, transpose_layers
 from tunix_rollout.demonstrations import Demonstrator
 from tunix_rollout.tokens.chat import Chat
 from tunix_trainer.learning.learner import Learner

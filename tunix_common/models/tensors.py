@@ -67,15 +67,6 @@ def transpose_layers(params: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def unstack(transposed: Mapping[str, np.ndarray], config: ModelConfig) -> dict[str, np.ndarray]:
-    """Names each tensor in the result of `transpose_layers`, without copying it."""
-    return {
-        name: array if place is None else array[place]
-        for param, array in transposed.items()
-        for name, place in tensor_places(param, config).items()
-    }
-
-
 def stack_param(param: str, tensors: Mapping[str, np.ndarray], config: ModelConfig) -> np.ndarray:
     """Makes a parameter of its tensors."""
     places = tensor_places(param, config)

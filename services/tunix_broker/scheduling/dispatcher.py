@@ -96,7 +96,7 @@ class Dispatcher:
                 order = None
                 if group.is_played:
                     order = self.scoring_order(group)
-                    order.episodes.extend(self._store.graded_episodes(group.id).values())
+                    order.episodes.extend(self._episodes_to_score(group))
                 self.leases.grant(group, worker, suspect=bool(self.suspects), scoring=order)
                 self._store.record_lease(group)
 
@@ -189,11 +189,21 @@ class Dispatcher:
     def _begin_scoring(self, group: Group) -> None:
         self._store.begin_scoring(group.id)
         self.leases.add(group)
-        size = self._store.graded_bytes(group.id) + len(group.task_json.encode())
+        size, task = self._store.graded_bytes(group.id), len(group.task_json.encode())
+        if size + task > MAX_EPISODE_BYTES:
+            size = sum(episode.ByteSize() for episode in self._episodes_to_score(group))
         try:
-            check_size("the group", size, MAX_EPISODE_BYTES)
+            check_size("the group", size + task, MAX_EPISODE_BYTES)
         except OverLimit as error:
             self._fail_scoring(group, f"it cannot be sent out to be scored: {error}")
+
+    def _episodes_to_score(self, group: Group) -> list[Episode]:
+        """Without their routes through the experts, which can be most of their bytes."""
+        episodes = list(self._store.graded_episodes(group.id).values())
+        for episode in episodes:
+            for segment in episode.segments:
+                segment.ClearField("routes")
+        return episodes
 
     def add_scores(self, group: Group, scores: Scores, episodes: Mapping[int, Episode]) -> None:
         """Stores the scores with the group's `graded_episodes`, and ends it."""

@@ -10,8 +10,6 @@ from tunix_trainer.planning.sizes import ModelSizes
 
 PRODUCT_SHARE = 0.8
 """The share of a chip's peak that a large matrix product reaches. Assumed."""
-TRAINING_MFU = 0.35
-"""What MaxText's published recipe for Llama-3.1-8B reaches on a v6e."""
 PREFILL_MFU = 0.4
 """Assumed."""
 DECODE_HOST_SECONDS = 0.002
@@ -43,11 +41,6 @@ SPEEDS = {
 
 def peak_flops_of(tpu: Slice) -> float:
     return SPEEDS[tpu.chip.name].flops * tpu.devices
-
-
-def trained_token_seconds(sizes: ModelSizes, tpu: Slice, mfu: float = TRAINING_MFU) -> float:
-    """The whole slice's time for one more token in a step. `tunixctl plan` models a run's `mfu`."""
-    return sizes.training_flops / (mfu * peak_flops_of(tpu))
 
 
 def prefill_tokens_per_second(sizes: ModelSizes, tpu: Slice) -> float:
