@@ -9,7 +9,7 @@ const KNOWN = new Set(`step time episodes reward reward_std groups_with_spread c
   segments_per_episode staleness_mean staleness_max depth micro_batches trained_tokens padding loss
   prefix_sharing grad_norm learning_rate logprob_gap clipped kl skipped_updates compiles trainer_busy
   seconds sampler_busy trainer_duty_cycle sampled_tokens_per_second trained_tokens_per_second mfu
-  failed_groups filtered_groups teacher_kl`.split(/\s+/));
+  failed_groups filtered_groups teacher_kl left_out`.split(/\s+/));
 
 const finePercent = (value) => `${number(value * 100)}%`;
 const namesIn = (lines, pick) => [...new Set(lines.flatMap((line) => Object.keys(pick(line) ?? {})))];

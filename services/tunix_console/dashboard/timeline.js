@@ -29,7 +29,7 @@ export async function showTimeline(latest = published) {
   const some = data.episodes.length < data.episode_count ? `the ${data.episodes.length} longest of ` : "";
   const several = data.first < data.last ? `steps ${data.first} to` : "step";
   const steps = data.last ? `${several} ${data.last}` : "before step 1";
-  byId("timeline-note").textContent = `${steps}, ${some}${data.episode_count} episodes`;
+  byId("timeline-note").textContent = `${steps}, ${some}${data.episode_count} episode${data.episode_count === 1 ? "" : "s"}`;
   byId("earlier").disabled = data.first <= 1;
   byId("later").disabled = byId("latest").disabled = last === null;
   draw();
