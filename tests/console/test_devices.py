@@ -47,6 +47,11 @@ def test_on_a_cpu_the_default_is_a_process_for_each(choose, tmp_path):
     assert (layout.trainer, layout.samplers, layout.sampler_bytes) == ({}, [{}, {}], None)
 
 
+def test_on_a_cpu_too_a_mesh_that_does_not_divide_the_model_is_refused_at_once(choose, tmp_path):
+    with pytest.raises(InputError, match=r"num_experts \(128\). Choose a divisor"):
+        choose(find_machine({}, tmp_path), "Qwen3-30B-A3B", train={"mesh": {"expert": 3}})
+
+
 @pytest.mark.parametrize(
     ("chips", "keys", "expected"),
     [

@@ -20,6 +20,7 @@ def test_it_names_the_first_model_the_earlier_run_the_teacher_and_the_judge(tiny
     write_model_card(tmp_path, settings, 3, earlier.config.run_dir)
     card = (tmp_path / "README.md").read_text()
     assert "# `` a`b `` after step 3" in card and str(tmp_path) not in card
+    assert "Load it with `transformers.AutoModelForCausalLM`" in card
     assert f"`{tiny_model.name}`, trained by tunix-platform in the run `warm-start`, and" in card
     recipe = yaml.safe_load(card.split("```")[1].removeprefix("yaml"))
     assert (recipe["train"]["teacher"], recipe["judges"]) == ("large", {"echo": "judge.py:rank"})

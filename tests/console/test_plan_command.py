@@ -47,7 +47,7 @@ def test_without_the_compiler_it_counts_and_writes_the_program_but_claims_no_fit
 
     text = describe_plan(report)
     assert re.search(r"^Modelled, not measured: time.*(\n .*)*\n  MFU ", text, re.MULTILINE)
-    assert "Whether it fits v6e-4 is not known" in text
+    assert "Whether it fits v6e-4 is not known" in text and "does not fit" not in text
 
 
 def test_weights_that_overfill_a_chip_need_no_compiler_to_be_refused(tmp_path):

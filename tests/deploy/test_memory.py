@@ -91,3 +91,17 @@ def test_a_model_that_cannot_be_read_leaves_the_defaults_and_a_note(requests):
 
 def test_the_model_is_not_fetched_for_a_run_on_cpus(requests):
     assert requests(EXAMPLES / "calculator/run.yaml")[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "cure"),
+    [
+        ("model", [], "the pods would not find"),
+        (None, ["sampler.engine=jax"], "no more than 2, so set `sampler.engine: vllm`"),
+    ],
+)
+def test_a_model_that_a_sampler_could_not_load_is_refused(tmp_path, model, overrides, cure):
+    folder = described(tmp_path, "Qwen3.5-35B-A3B")
+    own = [f"model={model or folder}", "deploy.images=example.com/mine", *overrides]
+    refused = tunixctl("manifests", EXAMPLES / "gke/mixture.yaml", *own, cwd=tmp_path, status=2)
+    assert cure in " ".join(refused.stderr.split())

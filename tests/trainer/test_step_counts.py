@@ -81,3 +81,12 @@ def test_a_mixture_with_long_rows_costs_no_more_than_it_did(
     assert 6 * active * TOKENS < counted["product_flops"] <= teraflops * 1e12
     assert report["modelled"]["no_overlap"]["micro_batch_seconds"] <= seconds
     assert sum(report["parts_gib"].values()) < report["estimated_gib"] < report["available_gib"]
+    assert report["advice"] == []
+
+
+@pytest.mark.slow
+def test_a_row_that_is_estimated_not_to_fit_gets_advice(tmp_path):
+    model = write_config(tmp_path / "model", "Qwen3.5-35B-A3B")
+    settings = f"model={model}", "rollout.max_episode_tokens=65536", "train.mesh.context=1"
+    said = tunixctl("plan", MIXTURE, "--tpu", "v6e-64", *settings, status=None).stdout
+    assert "does not fit" in said and "Set train.mesh.context=2" in said

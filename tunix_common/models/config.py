@@ -306,7 +306,9 @@ _FAMILIES = {
 
 
 def _common(keys: Keys, partial_rotary: bool = False) -> ModelConfig:
-    _require(keys, quantization_config=None, attention_dropout=0)
+    if keys.get("quantization_config") is not None:
+        raise ValueError("quantization_config is not supported. Use the unquantized checkpoint")
+    _require(keys, attention_dropout=0)
     heads = _size(keys, "num_attention_heads")
     kv_heads = _size(keys, "num_key_value_heads", heads)
     if heads % kv_heads:

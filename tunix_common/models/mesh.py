@@ -34,9 +34,7 @@ class MeshShape(NamedTuple):
 
 def trainer_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshShape:
     mesh = config.train.mesh
-    _check_tensor("train.mesh.tensor", mesh.tensor, model)
-    _check_expert(mesh.expert, model)
-    _check_context(mesh.context, mesh.tensor, model)
+    check_divides(config, model)
     check_axes(config, devices)
     inner = mesh.expert * mesh.context
     if model.width % inner:
@@ -53,6 +51,14 @@ def trainer_mesh(config: RunConfig, model: ModelConfig, devices: int) -> MeshSha
             f"({model.width}). Leave `data` and `fsdp` out, and the largest that does is chosen."
         )
     return MeshShape(rest // fsdp, fsdp, mesh.tensor, mesh.expert, mesh.context)
+
+
+def check_divides(config: RunConfig, model: ModelConfig) -> None:
+    """What can be said of `train.mesh` without the devices."""
+    mesh = config.train.mesh
+    _check_tensor("train.mesh.tensor", mesh.tensor, model)
+    _check_expert(mesh.expert, model)
+    _check_context(mesh.context, mesh.tensor, model)
 
 
 def check_axes(config: RunConfig, devices: int) -> None:
@@ -139,5 +145,5 @@ def _check_expert(expert: int, model: ModelConfig) -> None:
     if model.experts and model.experts.count % expert:
         raise InputError(
             f"train.mesh.expert: {expert} does not divide the model's num_experts "
-            f"({model.experts.count})."
+            f"({model.experts.count}). Choose a divisor of that."
         )

@@ -35,7 +35,7 @@ def export(
     """Write a checkpoint as a Hugging Face model folder, with a model card."""
     from tunix_common.config.lora import LoraConfig
     from tunix_console.local.checkpoints import find_checkpoint
-    from tunix_console.views.model_card import write_model_card
+    from tunix_console.views.model_card import loader_of, write_model_card
 
     # A trainer on this machine may be holding the accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -69,4 +69,6 @@ def export(
     (folder / _MARK).write_text(f"Step {saved} {of_this_run}")
     write_model_card(folder, config, saved, run if run.is_dir() else Path(config["run_dir"]))
     print(f"Read the checkpoint {checkpoint_dir}/{saved}")
+    if adapter:
+        print(f"Load it with {loader_of(adapter)}: it may not apply to another class.")
     print(f"The {'adapter' if adapter else 'model'} after step {saved} is in {folder}")

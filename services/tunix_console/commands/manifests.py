@@ -35,7 +35,9 @@ def manifests(
     keys, config = read_run_file(run_file, overrides or [])
     layout = plan_layout(config)
     checks.check_settings(config, layout, note)
-    checks.check_project(config, run_file.absolute().parent.resolve(), note)
+    project = run_file.absolute().parent.resolve()
+    checks.check_model_folder(keys["model"], config, project)
+    checks.check_project(config, project, note)
     memory = {}
     if (model := checks.read_model(config, layout, note)) and layout.trainer:
         check_fit(config, model, layout.trainer.tpu)

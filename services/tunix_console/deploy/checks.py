@@ -172,6 +172,16 @@ def _as_in_its_pod(config: RunConfig) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+def check_model_folder(named: str, config: RunConfig, project: Path) -> None:
+    """`named` is the pods' `model`. On the command line it may have meant a folder that they lack."""
+    here = Path(config.model)
+    if here.is_absolute() and here.is_dir() and not (project / Path(named).expanduser()).is_dir():
+        raise InputError(
+            f"model: the pods would not find {here}, since the images hold only the run file's "
+            "folder. Move it there, or name a model on the Hub."
+        )
+
+
 def read_model(config: RunConfig, layout: ClusterLayout, note: Note) -> ModelConfig | None:
     """Checks the model's configuration and tokenizer, if they can be had. No weights are fetched."""
     try:

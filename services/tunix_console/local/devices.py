@@ -16,7 +16,7 @@ from tunix_common.config.devices import DeviceSplit
 from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig, read_model_config
 from tunix_common.models.hub import model_folder
-from tunix_common.models.mesh import largest_tensor_axis, sampler_mesh, trainer_mesh
+from tunix_common.models.mesh import check_divides, largest_tensor_axis, sampler_mesh, trainer_mesh
 from tunix_common.models.teacher import check_teacher
 from tunix_console.local.accelerators import MEMORY_FRACTION, Machine, Unit
 from tunix_console.local.memory_budget import MemoryBudget
@@ -72,6 +72,8 @@ def _without_teachers(
     config: RunConfig, machine: Machine, variables: Mapping[str, str]
 ) -> DeviceLayout:
     if machine.platform == "cpu" and config.devices == "auto":
+        if config.train.steps != 0:
+            check_divides(config, read_model_config(model_folder(config.model)))
         where = "the CPU, as no TPU or NVIDIA GPU was found"
         if asked := variables.get("JAX_PLATFORMS"):
             where = f"{'the CPU' if asked == 'cpu' else asked}, as JAX_PLATFORMS says"

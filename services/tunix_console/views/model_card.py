@@ -40,6 +40,7 @@ def write_model_card(folder: Path, settings: Json, step: int, run_dir: Path) -> 
         f"# {_code(Path(settings['run_dir']).name)} after step {step}",
         f"This is {_code(_without_path(base))}, trained by tunix-platform {before}with these settings.",
         _fenced(yaml.safe_dump(_recipe(settings), sort_keys=False), "yaml"),
+        f"Load it with {_code(loader_of(is_adapter))}.",
     ]
     try:
         with contextlib.closing(RunStore(run_dir)) as store:
@@ -49,6 +50,11 @@ def write_model_card(folder: Path, settings: Json, step: int, run_dir: Path) -> 
     except InputError as error:  # The log is lost, or a bucket is away.
         print(f"warning: the model card lacks prompts or scores: {error}", file=sys.stderr)
     _write_card(folder / "README.md", "\n\n".join(blocks) + "\n")
+
+
+def loader_of(is_adapter: bool) -> str:
+    """On another class, such as Qwen3.5's with vision, PEFT may apply nothing and only warn."""
+    return "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
 
 
 def _write_card(path: Path, text: str) -> None:

@@ -90,11 +90,14 @@ def _chip_memory(report: Report) -> Iterator[str]:
 
 
 def _verdict(report: Report) -> Iterator[str]:
+    name = report["slice"]
     if report["fits"] is None:
-        yield f"Whether it fits {report['slice']} is not known: more working memory comes on top."
-        yield "The TPU compiler gives that, on x86 Linux: pip install 'tunix-platform[tpu]'."
+        yield f"Whether it fits {name} is not known: only the TPU compiler can tell."
+        yield "That comes with the `tpu` extra, on x86 Linux. See docs/tpu.md."
+        if report["advice"]:
+            yield "By the estimate it does not fit. Try one or more of these:"
     elif report["fits"]:
-        yield f"It fits {report['slice']}."
+        yield f"It fits {name}."
     else:
-        yield f"It does not fit {report['slice']}. Try one or more of these:"
-        yield from (f"  - {line}" for line in report["advice"])
+        yield f"It does not fit {name}. Try one or more of these:"
+    yield from (f"  - {line}" for line in report["advice"])

@@ -3,7 +3,7 @@
 from tunix_common.config import RunConfig
 from tunix_common.errors import InputError
 from tunix_common.models.config import ModelConfig, check_context
-from tunix_common.models.mesh import sampler_mesh, trainer_mesh
+from tunix_common.models.mesh import largest_tensor_axis, sampler_mesh, trainer_mesh
 from tunix_common.models.slices import Slice, slice_of
 from tunix_trainer.planning.sizes import model_sizes
 
@@ -31,8 +31,13 @@ def _check_sampler(config: RunConfig, model: ModelConfig, tpu: Slice) -> None:
     if engine == "jax":
         needed += sizes.published_bytes  # It stages a whole update beside what it serves.
     if (gib := needed / devices / 2**30) > tpu.chip.device_gib:
+        cure = "Choose a larger topology, or a chip with more memory"
+        if engine == "jax" and devices == largest_tensor_axis(model):
+            cure = (
+                f"It can split this model over no more than {devices}, so set `sampler.engine: vllm`, "
+                "or choose a chip with more memory"
+            )
         raise InputError(
             f"deploy.sampler: on a {tpu.name}, the `{engine}` engine needs {gib:.1f} GiB for weights "
-            f"on each device, which has {tpu.chip.device_gib}. Choose a larger topology, or a chip "
-            "with more memory."
+            f"on each device, which has {tpu.chip.device_gib}. {cure}."
         )

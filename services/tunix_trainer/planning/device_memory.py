@@ -51,6 +51,17 @@ class MemoryPlan:
         return sum(self.held.values()) + (self.working or self.activations)
 
     @property
+    def estimated_total(self) -> float:
+        return sum(self.held.values()) + self.estimate
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it does not fit, or by the estimate does not where nothing more is known."""
+        if self.fits is None:
+            return self.estimated_total > self.tpu.chip.device_gib
+        return not self.fits
+
+    @property
     def fits(self) -> bool | None:
         """None if only the compiler could tell."""
         if self.total > self.tpu.chip.device_gib:
@@ -122,8 +133,9 @@ def advise(plan: MemoryPlan, config: RunConfig, model: ModelConfig) -> Iterator[
         yield "Set `train.lora`: a frozen weight takes 2 bytes, and a trained one 18."
         if config.train.has_critic and not config.train.critic_lora:
             yield "Set `train.critic_lora`, which does the same for the critic alone."
+    working = plan.estimate if plan.fits is None else plan.working or 0
     for larger in plan.tpu.larger:
-        if held * plan.tpu.chips / larger.chips + (plan.working or 0) <= capacity:
+        if held * plan.tpu.chips / larger.chips + working <= capacity:
             yield f"Plan again for {larger.name}, the smallest slice that may hold it."
             return
     yield f"Plan again for a chip with more memory: no {plan.tpu.chip.name} slice holds it as it is."

@@ -88,7 +88,7 @@ class Planner:
             "kept_activations": list(self._programs.remat.choose(plan.length)),
             "parts_gib": {name: size * chip.devices for name, size in parts.items()},
             "needed_gib": None if plan.fits is None else plan.total * chip.devices,
-            "estimated_gib": (held + plan.estimate) * chip.devices,
+            "estimated_gib": plan.estimated_total * chip.devices,
             "available_gib": chip.device_gib * chip.devices,
             "fits": plan.fits,
             "buckets": [
@@ -99,7 +99,7 @@ class Planner:
                 }
                 for length, working in plan.buckets.items()
             ],
-            "advice": list(advise(plan, self._config, self._model)) if plan.fits is False else [],
+            "advice": list(advise(plan, self._config, self._model)) if plan.is_doubtful else [],
         }
 
     def _counts(self, cost: Cost) -> dict[str, Any]:
