@@ -2,7 +2,8 @@
 
 The hybrid is a Qwen3.5 of 24 layers, 18 of them linear, with random weights. It has the width and the
 vocabulary of the quickstart's model, and about as many weights. It trains the quickstart's episodes as
-in `compute`. Replies share little, so a model whose head is a larger part of it gains less.
+in `compute`. Replies share little, so a model whose head is a larger part of it gains less. This part
+takes ten minutes.
 
 FLOPs are counted as `tunixctl plan` counts them, in this machine's program for one micro-batch: every
 matrix product, times the turns of the loops around it. That includes the rows by which the experts'

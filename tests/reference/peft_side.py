@@ -21,10 +21,12 @@ def write_gemma_with_vision(folder):
 
 
 def write_logits(answer, base, merged, adapter):
+    # A random Gated DeltaNet magnifies float32's rounding wherever it norms a small output.
+    exact = {"dtype": torch.float64, "experts_implementation": "eager"}
     models = {
-        "base": AutoModelForCausalLM.from_pretrained(base),
-        "merged": AutoModelForCausalLM.from_pretrained(merged),
-        "adapter": AutoPeftModelForCausalLM.from_pretrained(adapter),
+        "base": AutoModelForCausalLM.from_pretrained(base, **exact),
+        "merged": AutoModelForCausalLM.from_pretrained(merged, **exact),
+        "adapter": AutoPeftModelForCausalLM.from_pretrained(adapter, **exact),
     }
     tokens = torch.randint(11, (1, 64), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
