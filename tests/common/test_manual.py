@@ -58,7 +58,7 @@ def test_the_pages_that_the_code_names_exist():
 
 def test_every_command_and_flag_exists():
     commands = typer.main.get_command(app).commands
-    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
     typed = re.findall(r"tunixctl ([a-z-]*[a-z])\b([^`|#\n]*)", text.replace("tunixctl --", ""))
     assert typed
     for name, rest in typed:
