@@ -2,7 +2,7 @@
 
 The task is that of `groups`, with 16 episodes in a step. A repeat is a seed, which gives both the same
 starting weights. The clock runs from the first training episode to the end of the first evaluation that
-reaches the goal. At these depths a run keeps a core busy, so the runs take turns.
+reaches the goal. At these depths a run takes one to two cores, so the runs take turns.
 
 The settings had the best median times in a simulation of the learning under each system's rule, on other
 seeds. It tried learning rates from 5e-4 to 2e-3, depths up to 16, and two group sizes. Tunix's GRPO has
