@@ -83,9 +83,11 @@ def _find(launcher: psutil.Process, role: str) -> psutil.Process:
 
 
 def loss_of(kill: Kill, lines: list[dict], record: list[dict]) -> Loss:
-    # Tunix reports a step again if it has to repeat it. The first report counts.
-    steps = {line["step"]: line for line in reversed(lines)}
-    later = [steps[kill.step + 1 + n] for n in range(STEPS_BETWEEN)]
+    # Tunix reports a step again if it has to repeat it, and the first report counts. A step that a
+    # kill left unreported counts as ending with the next.
+    later = [
+        next(line for line in lines if line["step"] > kill.step + n) for n in range(STEPS_BETWEEN)
+    ]
     events = defaultdict(list)
     for line in record:
         if line["time"] <= later[-1]["time"]:
