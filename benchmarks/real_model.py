@@ -2,7 +2,8 @@
 
 Tunix takes minutes for a step, so the repeats are successive steps of one run, for both systems.
 The first step, which compiles, is left out. As the model learns, more groups have equal rewards and
-cost our trainer nothing, so the same early steps are compared.
+cost our trainer nothing, so the same early steps are compared. Both get the same tasks in each step,
+and the same optimizer.
 """
 
 import json
@@ -13,13 +14,15 @@ from statistics import fmean
 from benchmarks.drivers.tunix_cluster import Job
 from benchmarks.report import REPEATS, print_table, ratios, spread
 from benchmarks.versus import ROOT, Steps, after_step, has_tunix, run_ours, run_tunix
+from tunix_broker.tasks.order import TaskOrder
 from tunix_common.config import load_run_file
 from tunix_common.models.hub import model_folder
 from tunix_common.user_code.loading import load_object
 
 EXAMPLE = ROOT / "examples/calculator"
 RUN_FILE = EXAMPLE / "run.yaml"
-SETTINGS = ["environments.0.eval_tasks=null", "precision=float32"]
+TUNIX_OPTIMIZER = ["train.max_grad_norm=1", "train.weight_decay=0.01"]
+SETTINGS = ["environments.0.eval_tasks=null", "precision=float32", *TUNIX_OPTIMIZER]
 LAST = 1 + REPEATS
 NO_SKIPPING = f"train.advantage={ROOT / 'benchmarks/real_model_advantage.py'}:never_zero"
 OURS = {
@@ -36,7 +39,9 @@ def measure_tunix(folder: Path) -> Steps:
 
     config = load_run_file(RUN_FILE, SETTINGS)
     model, turn = model_folder(config.model, weights=True), config.rollout.max_turn_tokens
-    tasks = [json.loads(line) for line in (EXAMPLE / "train.jsonl").read_text().splitlines()]
+    rows = (EXAMPLE / "train.jsonl").read_text().splitlines()
+    order = TaskOrder(rows, config.seed, config.environments[0].name, next_place=0)
+    tasks = [json.loads(order.task_at(place)) for place in range(len(rows))]
     agent = load_object(f"{EXAMPLE / 'calculator.py'}:CalculatorAgent")()
     opening = [{"role": "system", "content": agent.describe_tools([])}, *agent.chat_completions]
     prompts = AutoTokenizer.from_pretrained(model).apply_chat_template(
@@ -82,7 +87,7 @@ def row(name: str, steps: Steps, tunix: Steps | None) -> list[str]:
         spread(ratios(rates, [step.rate for step in tunix.each()]), ".1f") if tunix else "",
         f"{steps.peak_bytes / 1e9:.1f}",
         f"{steps.peak_bytes / tunix.peak_bytes:.2f}" if tunix else "",
-        spread(step.reward for step in each),
+        ", ".join(f"{line['reward']:.2f}" for line in steps.lines),
         f"{fmean(steps.values('turn_tokens')):.1f}",
         spread((step.busy for step in each), ".0%"),
         f"{steps.cores:.2f}",
@@ -92,7 +97,7 @@ def row(name: str, steps: Steps, tunix: Steps | None) -> list[str]:
 def report(runs: dict[str, Steps]) -> None:
     header = [f"Steps 2 to {LAST}", "Episodes/s", "Against Tunix", "Peak GB", "Over Tunix's"]
     print_table(
-        [*header, "Reward", "Tokens a turn", "Trainer busy", "Cores"],
+        [*header, "Rewards from step 1", "Tokens a turn", "Trainer busy", "Cores"],
         (row(name, steps, runs.get("Tunix")) for name, steps in runs.items()),
     )
 
