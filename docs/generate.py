@@ -167,7 +167,8 @@ def _values(parameter: Any) -> str:
 
 def _label(parameter: Any) -> str:
     if _is_argument(parameter):
-        return str(parameter.metavar or parameter.name.upper())
+        name = str(parameter.metavar or parameter.name.upper())
+        return name if parameter.nargs == 1 else f"[{name}]..."
     value = parameter.metavar or _values(parameter) or parameter.name.rpartition("_")[2].upper()
     return str(max(parameter.opts, key=len)) + ("" if parameter.is_flag else f" {value}")
 

@@ -54,6 +54,15 @@ def test_status_leads_with_the_held_out_reward(run):
     )
 
 
+@pytest.mark.parametrize("state", ["running", "failed", "finished"])
+def test_a_finished_run_shows_no_open_work(run, state):
+    replica = {"service": "rollout", "environment": "", "address": "a:1", "cpu": 0, "seen": 0}
+    replica |= {"doing": [], "clock_offset": 0, "dropped_spans": 0, "gauges": {"open_episodes": 8}}
+    status, printed = view(run, "status") | {"state": state, "replicas": [replica]}, io.StringIO()
+    Console(file=printed, width=200).print(overview(status))
+    assert ("open episodes: 8" in printed.getvalue()) == (state != "finished")
+
+
 def test_curves_are_bounded_and_keep_the_first_and_the_last_score(run, monkeypatch):
     monkeypatch.setattr(views, "_MAX_POINTS", 3)
     for step in range(1, 8):

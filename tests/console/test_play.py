@@ -57,6 +57,15 @@ def test_the_new_project_can_be_played_to_full_reward(tmp_path):
     assert shown.endswith("completed, reward 1\n")
 
 
+@pytest.mark.parametrize(
+    ("path", "cause"), [("runs/frist", "does not exist"), ("run.yaml", "`run_dir`"), ("", "run.db")]
+)
+def test_status_says_why_a_path_is_no_run_folder(tmp_path, path, cause):
+    run("init", tmp_path)
+    with pytest.raises(InputError, match=cause):
+        run("status", tmp_path / path)
+
+
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "run.yaml").write_text("mine")
     with pytest.raises(InputError, match=r"already has run\.yaml"):
@@ -86,13 +95,41 @@ def test_the_task_and_the_seed_can_be_chosen(run_file):
 
 
 def test_a_misnamed_column_is_refused_as_train_refuses_it(tmp_path):
-    (tmp_path / "tasks.jsonl").write_text('{"frage": "1+1", "answer": "2"}\n')
-    (tmp_path / "run.yaml").write_text(
-        "model: no/model\nrun_dir: run\ntrain: {steps: 1}\nenvironments:\n"
-        '- {name: sums, tasks: tasks.jsonl, class: "tunix_common.environments:TaskEnvironment"}\n'
-    )
-    with pytest.raises(InputError, match="To rename a column"):
-        run("play", tmp_path / "run.yaml")
+    run("init", tmp_path)
+    (tmp_path / "train.jsonl").write_text('{"question": "1+1"}\n{"frage": "1+1"}\n')
+    with pytest.raises(InputError, match=r"task 2: .*To rename a column"):
+        run("play", tmp_path / "run.yaml", "--task", 2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("agent.class=tunix_common.agents:ToolsAgent", "defines no `ToolsAgent`"),
+        ("agent.args={example: []}", "cannot be built"),
+        ("agent.class=tunix_common.agents:ModelAgent", "cannot be built|would never call"),
+    ],
+)
+def test_a_mistake_in_the_agent_is_not_blamed_on_the_tasks(tmp_path, mistake, cause):
+    run("init", tmp_path)
+    with pytest.raises(InputError, match=f"^environments.multiply.agent: .*({cause})"):
+        run("play", tmp_path / "run.yaml", f"environments.multiply.{mistake}")
+
+
+def test_a_python_file_is_not_taken_for_a_run_file(tmp_path):
+    run("init", tmp_path)
+    with pytest.raises(InputError, match="a run file is YAML"):
+        run("play", tmp_path / "env.py")
+
+
+def test_a_tool_that_raises_shows_its_traceback_once_and_as_text(tmp_path, caplog):
+    run("init", tmp_path)
+    (tmp_path / "db.py").write_text("def ask_db():\n    raise OSError('down\\x1b[2J')\n")
+    call = '<tool_call>{"name": "ask_db", "arguments": {}}</tool_call>\n'
+    settings = ["environments.multiply.args.tools=[db.py:ask_db]", "rollout.max_turns=3"]
+    shown = run("play", tmp_path / "run.yaml", *settings, replies=2 * call)
+    assert shown.count("Error: OSError: down") == 2
+    assert caplog.text.count('db.py", line 2, in ask_db') == 1
+    assert "\x1b[2J" not in caplog.text
 
 
 def test_an_exception_keeps_its_traceback(run_file):

@@ -196,6 +196,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
             "this `:` is out of place. Check the indentation, that the key above has `: ` after "
             "it, and that text which holds `: ` is in quotes"
         )
+    elif "<document start>" in problem:
+        problem = "a run file is YAML, with `key: value` on each line, and this is not"
     elif "escape" in problem:
         problem += ". Put text with backslashes in single quotes"
     elif "simple key" in context and error.context_mark:

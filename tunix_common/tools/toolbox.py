@@ -4,13 +4,19 @@ import asyncio
 import contextlib
 import inspect
 import json
+import logging
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tunix_common.errors import InputError
+from tunix_common.terminal import printable
 from tunix_common.tools.base import BaseTool, ToolOutput
 from tunix_common.tools.function import FunctionTool
 from tunix_common.user_code.calls import OWN_THREAD, settle, timed
+
+_log = logging.getLogger(__name__)
+_logged: set[tuple[str, type]] = set()
 
 
 class Toolbox:
@@ -72,7 +78,16 @@ class Toolbox:
         except Exception as error:
             if limit.expired():
                 return f"Error: `{name}` did not answer within {timeout:g} seconds."
+            _log_once(name, error)
             return f"Error: {type(error).__name__}: {error}"
+
+
+def _log_once(tool: str, error: Exception) -> None:
+    """A model may cause an error in every episode, so each tool logs only the first of each type."""
+    if (kind := (tool, type(error))) not in _logged:
+        _logged.add(kind)
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        _log.warning("%s", printable(f"the tool `{tool}` raised, and the model is told:\n{trace}"))
 
 
 def read_arguments(arguments: Any) -> dict[str, Any] | None:

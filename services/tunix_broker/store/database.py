@@ -38,6 +38,17 @@ def digest(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return "it does not exist."
+    if not path.is_dir():
+        return "it is a file. A run file names its run's folder under `run_dir`."
+    problem = f"it has no {DATABASE_FILE}."
+    if (path / "checkpoints").is_dir():
+        problem += " If that was lost, recover the model: tunixctl export RUN.yaml FOLDER"
+    return problem
+
+
 class Database:
     """A connection to a run's `run.db`. Writes gather in one transaction until `commit`."""
 
@@ -48,10 +59,7 @@ class Database:
         self._opened_as: list[tuple[int, int]] | None = None
         """For a reader of an older format: the sizes and times of the files when it connected."""
         if not write and not self._path.is_file():
-            problem = f"{run_dir} is not a run folder: it has no {DATABASE_FILE}."
-            if (run_dir / "checkpoints").is_dir():
-                problem += " If that was lost, recover the model: tunixctl export RUN.yaml FOLDER"
-            raise NoRun(problem)
+            raise NoRun(f"{run_dir} is not a run folder: {_why_no_run(run_dir)}")
         try:
             self._connection = self._open_to_write() if write else self._open_to_read()
         except sqlite3.DatabaseError as error:

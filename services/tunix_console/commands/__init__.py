@@ -13,7 +13,7 @@ RunDirOrAddress = Annotated[
 ]
 OtherRuns = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[OTHER_RUN]...", help="More of those, to compare with it."),
+    typer.Argument(metavar="OTHER_RUN", help="More of those, to compare with it."),
 ]
 Step = Annotated[
     str | None,
@@ -24,7 +24,5 @@ Step = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[KEY=VALUE]...", help="Changes to the run file, such as train.steps=20."
-    ),
+    typer.Argument(metavar="KEY=VALUE", help="Changes to the run file, such as train.steps=20."),
 ]

@@ -27,7 +27,7 @@ def play(
     from tunix_common.config import load_run_file
     from tunix_common.protos.environment_pb2 import Reset
     from tunix_console.debug.play import play_episode
-    from tunix_console.local.preflight import check_prompt
+    from tunix_console.local.preflight import check_code, check_prompt
     from tunix_console.views.transcripts import plain_console
 
     config = load_run_file(run_file, overrides or [])
@@ -42,10 +42,11 @@ def play(
     key = "tasks" if split == Split.train and environment.tasks else "eval_tasks"
     if not getattr(environment, key):
         raise InputError(f"`{environment.name}` has no `tasks` or `eval_tasks` to play.")
+    check_code(environment)
     tasks = open_source(config, environment, key)
     if task > len(tasks):
         raise InputError(f"--task: `{environment.name}` has only {len(tasks)} such tasks.")
-    check_prompt(environment, key, tasks[0])
+    check_prompt(environment, key, tasks[task - 1], task)
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` line editing.

@@ -188,7 +188,7 @@ def _check_takes_text(cls: type) -> None:
         )
 
 
-def check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[str]:
+def check_prompt(environment: EnvironmentConfig, key: str, task: str, number: int = 1) -> list[str]:
     """A built-in environment shows the agent its task, so a misnamed column can be caught here.
 
     Returns notes on how the task is read, where the user may have meant something else.
@@ -197,12 +197,14 @@ def check_prompt(environment: EnvironmentConfig, key: str, task: str) -> list[st
         return []
     if load_object(environment.cls) not in (TaskEnvironment, ToolEnvironment):
         return []
+    make_agent = load_agent(environment)
     try:
-        agent = AgentAdapter(environment, load_agent(environment), task, Outcome(json=task), False)
+        agent = AgentAdapter(environment, make_agent, task, Outcome(json=task), False)
     except Exception as error:
         raise InputError(
-            f"{getattr(environment, key)}: the agent cannot read the first task: {error}. To "
-            f"rename a column, write `{key}: {{file: ..., rename: {{old: new}}}}`."
+            f"{getattr(environment, key)}: the agent cannot read task {number}: "
+            f"{str(error).rstrip('.')}. To rename a column, write "
+            f"`{key}: {{file: ..., rename: {{old: new}}}}`."
         ) from error
     columns = json.loads(task)
     shown = prompt_column(columns)

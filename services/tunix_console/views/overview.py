@@ -215,12 +215,14 @@ def _environment_tables(line: Figures, mix: Figures) -> Iterator[Table]:
 
 
 def _replica_table(status: Figures) -> Table:
-    shown = {
-        Gauge.VERSION: "weights of step {:.0f}",
-        Gauge.OPEN_REQUESTS: "open requests: {:.0f}",
-        Gauge.OPEN_EPISODES: "open episodes: {:.0f}",
-        Gauge.RUNNING_GROUPS: "running groups: {:.0f}",
-    }
+    shown = {Gauge.VERSION: "weights of step {:.0f}"}
+    # The last reports come from before the end, and would show work that has since been done.
+    if status["state"] != "finished":
+        shown |= {
+            Gauge.OPEN_REQUESTS: "open requests: {:.0f}",
+            Gauge.OPEN_EPISODES: "open episodes: {:.0f}",
+            Gauge.RUNNING_GROUPS: "running groups: {:.0f}",
+        }
     rows = []
     for replica in status["replicas"]:
         gauges = replica["gauges"]
