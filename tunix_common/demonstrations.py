@@ -53,13 +53,7 @@ def trimmed(row: Mapping[str, Any]) -> Row | None:
     """
     if is_episode(row) and (row["status"] in ("error", "timeout") or not row.get("messages")):
         return None
-    if row.get("messages") is None:
-        columns = ", ".join(map(str, row)) or "nothing"
-        raise InputError(
-            f"the demonstration has no `messages`, but {columns}. To rename a column, write "
-            "`demonstrations: {file: ..., rename: {old: messages}}`"
-        )
-    kept = {"messages": _messages(row["messages"]), "tools": _tools(row.get("tools"))}
+    kept = {"messages": _messages(_conversation_in(row)), "tools": _tools(row.get("tools"))}
     if isinstance(system := row.get("system"), str) and system.strip():
         _add_system_prompt(kept["messages"], system)
     if row.get("replies") and (is_episode(row) or "segments" in row):
@@ -88,6 +82,17 @@ def trimmed(row: Mapping[str, Any]) -> Row | None:
 def turns(row: Row) -> list[Turn]:
     """Those of a row that `trimmed` has returned, with each after its parent."""
     return _episode_turns(row) if "replies" in row else _conversation_turns(row)
+
+
+def _conversation_in(row: Mapping[str, Any]) -> Any:
+    for column in ("messages", "conversations"):  # The second is ShareGPT's.
+        if row.get(column) is not None:
+            return row[column]
+    raise InputError(
+        f"the demonstration has no `messages`, but {', '.join(map(str, row)) or 'nothing'}. If one "
+        "column holds the whole conversation, write `demonstrations: {file: ..., rename: {old: "
+        "messages}}`. A prompt and its reply must first be joined into a list of messages"
+    )
 
 
 def _conversation_turns(row: Row) -> list[Turn]:

@@ -149,7 +149,10 @@ def _check_built_in(cls: Any, args: dict[str, Any]) -> None:
     """Refuses unknown arguments. A subclass might read them, but a built-in class never does."""
     known = {*inspect.signature(cls).parameters} - {"task", "kwargs"}
     if stray := sorted(args.keys() - known):
-        raise InputError(f"{cls.__name__} takes {', '.join(sorted(known))}, and not `{stray[0]}`.")
+        more = " With `sandbox`, it takes others." if cls is ProgramEnvironment else ""
+        raise InputError(
+            f"{cls.__name__} takes {', '.join(sorted(known))}, and not `{stray[0]}`.{more}"
+        )
     try:
         if (reward_fn := args.get("reward_fn")) is not None:
             inspect.signature(reward_fn).bind(task={}, action="")

@@ -38,7 +38,11 @@ def with_reply(**keys):
     [
         (conversation("?"), "has no assistant message to learn from. Its roles are `user`"),
         ({"messages": []}, "has no assistant message: `messages` must be a list"),
-        ({"conversations": GOOD["messages"]}, "has no `messages`, but conversations. To rename"),
+        ({"chat": GOOD["messages"]}, "has no `messages`, but chat. If one column"),
+        ({"instruction": "a", "output": "b"}, "must first be joined into a list of messages"),
+        ({"messages": [SYSTEM, {"from": "bing", "value": "a"}]}, "message 2 is `from` none of"),
+        ({"messages": [SYSTEM, {"from": "function_call", "value": "{"}]}, "is not JSON"),
+        (with_reply(function_call={"name": "f"}), "Write it as one of `tool_calls`"),
         ({"messages": [*GOOD["messages"], "a"]}, "message 3 needs a `role` and `content`"),
         ({"messages": GOOD["messages"][1:]}, "message 1, the assistant's, answers nothing"),
         (with_reply(content=None), "has neither `content` nor `tool_calls`"),

@@ -74,3 +74,26 @@ def test_playing_a_command_shows_its_standard_error_and_why_it_failed(tmp_path):
     assert r"stderr  \x1b[2Jlog" in played.stdout and 'agent.py", line 3' in played.stdout
     assert "KeyError: 'cause'. It had not called the model" in played.stderr
     assert "Traceback" not in played.stderr
+
+
+def test_playing_a_program_says_what_training_would_make_of_it(tmp_path):
+    tunixctl("init", "--agent", tmp_path)
+    (tmp_path / "judge.py").write_text("def rank(task, episodes):\n    return [1] * len(episodes)")
+    (tmp_path / "own.py").write_text(SILENT_PROGRAM)
+    args = "{command: [python, own.py], reward_fn: env.py:reward}"
+    own = f"environments.0.args={args}", "environments.0.judge=judge.py:rank"
+    played = tunixctl("play", "run.yaml", *own, cwd=tmp_path, input="7\n").stdout
+    for text in ("stderr  one line\n", "stderr  no end", "`temperature`", "no answer", "The judge"):
+        assert text in played
+
+
+SILENT_PROGRAM = """
+import json, os, time, urllib.request
+os.write(2, b"one ")
+time.sleep(0.2)
+os.write(2, b"line\\nno end")
+body = {"model": "m", "temperature": 0.2, "messages": [{"role": "user", "content": "Q"}]}
+key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), key))
+"""

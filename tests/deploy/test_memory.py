@@ -90,7 +90,10 @@ def test_a_model_that_cannot_be_read_leaves_the_defaults_and_a_note(requests):
 
 
 def test_the_model_is_not_fetched_for_a_run_on_cpus(requests):
-    assert requests(EXAMPLES / "calculator/run.yaml")[1] == ""
+    _, said = requests(EXAMPLES / "calculator/run.yaml", "model=runs/nope")
+    assert (
+        said == "Note: `runs/nope` is no folder here. It was not checked, and must be on the Hub.\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,16 @@ def test_sharegpts_shape_is_read_with_its_system_prompt(show):
     assert shown.sampled == ["A<|end|>B<|end|>"]
 
 
+def test_sharegpts_own_column_and_tool_turns_mean_what_openais_do(show):
+    call = {"name": "up", "arguments": {"s": "x"}}
+    said = {"human": "Q", "function_call": json.dumps(call), "observation": "X", "gpt": "A"}
+    theirs = {"id": "a", "conversations": [{"from": k, "value": v} for k, v in said.items()]}
+    ours = chat("Q", "", tool_calls=calls("x"))
+    ours["messages"] += [{"role": "tool", "content": "X"}, {"role": "assistant", "content": "A"}]
+    assert show(theirs).texts == show(ours).texts
+    assert show(theirs).sampled == [f"{ONE_CALL}<|end|>A<|end|>"]
+
+
 def test_a_reply_with_a_weight_of_0_is_only_context(show):
     row = chat("1", "x", "2", "y", "3", "z", "unanswered")
     row["messages"][3]["weight"] = 0

@@ -17,6 +17,7 @@ Message = dict[str, Any]
 PROMPT_COLUMNS = ("prompts", "question", "prompt")
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_SPEAKERS = ("system", "user", "assistant", "tool", *_SHAREGPT_ROLES, "function_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _OTHER_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?|document|tool_(use|result)")
 _WRITTEN_MESSAGES = re.compile(
@@ -38,7 +39,7 @@ def read_messages(value: Any) -> list[Message] | None:
         return None
     for place, item in enumerate(value, 1):
         if not _is_message(item):
-            raise InputError(f"message {place} needs a `role` and `content`: {to_text(item)[:80]}")
+            raise InputError(f"message {place} {_lack_of(item)}: {to_text(item)[:80]}")
     return [plain_message(_from_sharegpt(item)) for item in value]
 
 
@@ -95,15 +96,36 @@ def _is_message(value: Any) -> bool:
         case {"role": str(), "content": _} | {"role": "assistant", "tool_calls": _}:
             return True
         case {"from": str(speaker), "value": str()}:
-            return speaker in ("system", "user", "assistant", "tool", *_SHAREGPT_ROLES)
+            return speaker in _SHAREGPT_SPEAKERS
     return False
+
+
+def _lack_of(item: Any) -> str:
+    match item:
+        case {"from": _, "value": str()}:
+            return f"is `from` none of {', '.join(_SHAREGPT_SPEAKERS)}"
+        case {"from": _}:
+            return "needs text as its `value`"
+        case {"role": "assistant", "function_call": _}:
+            return "has a `function_call`. Write it as one of `tool_calls`"
+    return "needs a `role` and `content`"
 
 
 def _from_sharegpt(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if "role" in message:
         return message
     speaker = message["from"]
+    if speaker == "function_call":
+        return {"role": "assistant", "tool_calls": _written_calls(message["value"])}
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message["value"]}
+
+
+def _written_calls(text: str) -> list[Any]:
+    try:
+        calls = read_literal(text)
+    except ValueError:
+        raise InputError(f"a `function_call` is not JSON: {text[:80]}") from None
+    return calls if isinstance(calls, list) else [calls]
 
 
 def _text_of(content: Any) -> str:

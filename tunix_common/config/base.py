@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
+    TypeAdapter,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -42,6 +45,19 @@ class Section(BaseModel):
         if isinstance(value, bool) and not isinstance(valid, bool):
             raise ValueError(f"expected a number, found {str(value).lower()}")
         return valid
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    """Refuses text that is not wholly this pattern. `expected` says in words what the pattern does."""
+    checker: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern=f"^({pattern})$")])
+
+    def check(text: str) -> str:
+        try:
+            return checker.validate_python(text)
+        except ValueError:
+            raise ValueError(f"expected {expected}, found {text!r}") from None
+
+    return AfterValidator(check)
 
 
 class OverrideText(str):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from tunix_common.config.base import Section
+from tunix_common.config.base import Section, matching
 
 
 def _as_text(value: Any) -> Any:
@@ -22,9 +22,16 @@ def _as_tag(value: Any) -> Any:
 
 
 Quantity = Annotated[
-    str, BeforeValidator(_as_text), Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$")
+    str,
+    BeforeValidator(_as_text),
+    matching(r"\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?", "a quantity such as 2, 500m or 64Gi"),
 ]
-SecretName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,50}[a-z0-9])?$")]
+SecretName = Annotated[
+    str,
+    matching(r"[a-z0-9]([-a-z0-9]{0,50}[a-z0-9])?", "up to 52 small letters, digits and hyphens"),
+]
+
+Tag = Annotated[str, BeforeValidator(_as_tag), matching(r"\w[\w.-]{0,127}", "a tag such as v1.2")]
 
 
 def quantity(text: str) -> float:
@@ -41,12 +48,12 @@ class FromSecret(Section):
 
     secret: SecretName
     """The name of a Secret of the run's namespace."""
-    key: str = Field(pattern=r"^[\w.-]+$")
+    key: Annotated[str, matching(r"[\w.-]+", "letters, digits, `_`, `.` and `-`")]
     """Which of its keys holds the value."""
 
 
 Variables = dict[
-    Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")],
+    Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name, such as HF_HOME")],
     Annotated[str | FromSecret, BeforeValidator(_as_variable)],
 ]
 
@@ -121,9 +128,9 @@ class DeployConfig(Section):
     """The run's namespace. By default, the last part of `run_dir`."""
     images: str = "tunix-platform"
     """Where the images are: the broker's is `IMAGES/broker:TAG`."""
-    tag: Annotated[str, BeforeValidator(_as_tag), Field(pattern=r"^\w[\w.-]{0,127}$")] = "latest"
+    tag: Tag = "latest"
     """The images' tag."""
-    bucket: str | None = Field(default=None, pattern=r"^gs://[a-z0-9][^\s]+$")
+    bucket: Annotated[str, matching(r"gs://[a-z0-9]\S+", "gs://BUCKET/FOLDER")] | None = None
     """A `gs://` folder, under which the checkpoints go into `NAME/checkpoints`. It also makes
     `NAME/episodes` the default of `episodes.archive`, and 10 that of `episodes.keep_steps`."""
     storage: Quantity = "50Gi"

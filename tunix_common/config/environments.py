@@ -15,7 +15,14 @@ from pydantic import (
     model_validator,
 )
 
-from tunix_common.config.base import Addresses, Reference, Section, absolute_reference, resolve
+from tunix_common.config.base import (
+    Addresses,
+    Reference,
+    Section,
+    absolute_reference,
+    matching,
+    resolve,
+)
 from tunix_common.config.credentials import Credentials
 from tunix_common.config.pipeline import ApiConfig, StopTexts
 from tunix_common.config.tasks import TaskSource
@@ -58,7 +65,7 @@ class EnvironmentLimits(Section):
 class RubricConfig(ApiConfig):
     """An environment's `judge` as a mapping: a model behind an API, and what it should look for."""
 
-    rubric: str = Field(pattern=r"\S")
+    rubric: Annotated[str, matching(r"(?s)\s*\S.*", "some words")]
     """What makes an episode good, in plain words."""
     task_columns: list[str] = Field(default_factory=list)
     """Columns of the task that it is shown too, such as a reference answer."""
@@ -85,7 +92,7 @@ class EnvironmentConfig(Section):
     One that only has `demonstrations` needs neither.
     """
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
+    name: Annotated[str, matching(r"[A-Za-z0-9][\w-]*", "one word of letters, digits, `_` and `-`")]
     """Its name in metrics and logs."""
     cls: Reference | None = Field(None, alias="class")
     """The Python class that the platform hosts."""

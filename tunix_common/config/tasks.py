@@ -3,11 +3,11 @@
 import codecs
 import io
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from tunix_common.config.base import LocalPath, Reference, Section
+from tunix_common.config.base import LocalPath, Reference, Section, matching
 
 _OPTIONS = {
     "file": ("encoding", "delimiter", "header_line", "quoted", "field"),
@@ -42,7 +42,7 @@ class TaskSource(Section):
     """Use only the first so many tasks."""
     encoding: str | None = None
     """The file's encoding, such as `cp1250`. Unicode and Windows-1252 are recognized without it."""
-    delimiter: str | None = Field(None, pattern=r'^[^"\r\n]$')
+    delimiter: Annotated[str, matching(r'[^"\r\n]', "one character, and no quote")] | None = None
     """The character between a table's cells. A comma, semicolon, tab or bar is found without it."""
     header_line: PositiveInt | None = None
     """The line that names a table's columns. By default, the first one below any title."""

@@ -60,7 +60,7 @@ class Printed:
     def add_errors(self, data: bytes) -> None:
         self.errors.add(data)
         if data and LIVE_ERRORS.isEnabledFor(logging.DEBUG):
-            LIVE_ERRORS.debug("%s", data.decode(errors="replace").rstrip())
+            LIVE_ERRORS.debug("%s", data.decode(errors="replace"))
 
 
 class ProgramFailed(Exception):

@@ -21,6 +21,7 @@ from tunix_common.agents.messages import Message
 from tunix_common.agents.parsers import DEFAULT_FORMAT, format_in
 from tunix_common.config import EnvironmentConfig, RunConfig
 from tunix_common.environments.program import LIVE_ERRORS, ProgramFailed
+from tunix_common.episodes import IGNORED
 from tunix_common.errors import InputError
 from tunix_common.models.hub import local_model_folder, read_chat_templates
 from tunix_common.protos.environment_pb2 import (
@@ -36,7 +37,7 @@ from tunix_common.terminal import printable
 from tunix_common.transcript import answer_notes
 from tunix_console.debug.environments import HostedEnvironment, RemoteEnvironment
 from tunix_console.local.earlier_run import with_base_model
-from tunix_console.views.transcripts import doubt_about_parts, show_message
+from tunix_console.views.transcripts import about_ignored, doubt_about_parts, show_message
 from tunix_environment.outcomes import describe
 from tunix_rollout.agent_adapter import AgentAdapter, load_agent
 from tunix_rollout.agent_loop import AgentLoop
@@ -71,6 +72,8 @@ def play_episode(
                     _play_program(loop, runner, screen, model)
                 for note in answer_notes(loop.answer_given, runner.run(loop.messages())):
                     show_message(console, note)
+                for warning in _doubts_about_program(loop):
+                    console.print(printable(f"warning: {warning}"), style="yellow")
             else:
                 agent = AgentAdapter(
                     environment, make_agent, reset.task_json, first, False, call_format
@@ -89,6 +92,8 @@ def play_episode(
             runner.run(instance.close())
     if doubt := doubt_about_parts(loop.reward_parts):
         console.print(f"warning: {doubt}", style="yellow")
+    if environment.judge:
+        console.print("The judge grades whole groups, so this reward is without it.", style="dim")
     assert loop.ending is not None
     status = Finish.Reason.Name(loop.ending).removeprefix("REASON_").lower()
     console.print(f"\n{status}, {_describe(loop.reward, loop.reward_parts)}", style="bold")
@@ -128,13 +133,26 @@ def _play_program(
         runner.run(asyncio.wait([running]))
 
 
+def _doubts_about_program(loop: ProgramLoop) -> Iterator[str]:
+    yield from (about_ignored(name) for name in loop.counts if name.startswith(IGNORED))
+    if not loop.answer_given and not loop.reward and loop.ending == Finish.REASON_COMPLETED:
+        yield "the program gave no answer. A command must print it, and a function must return it."
+
+
 @contextlib.contextmanager
 def _showing_errors(console: Console) -> Iterator[None]:
-    """Shows a command's standard error as it comes."""
+    """Shows a command's standard error as it comes, in whole lines."""
+    unfinished = ""
+
+    def show(text: str) -> None:
+        if text.strip():
+            show_message(console, {"role": "stderr", "content": text.rstrip()})
 
     class Show(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            show_message(console, {"role": "stderr", "content": record.getMessage()})
+            nonlocal unfinished
+            lines, _, unfinished = (unfinished + record.getMessage()).rpartition("\n")
+            show(lines)
 
     console.print("The program is starting. Here it has no time limit.\n", style="dim")
     LIVE_ERRORS.addHandler(handler := Show())
@@ -144,6 +162,7 @@ def _showing_errors(console: Console) -> Iterator[None]:
     finally:
         LIVE_ERRORS.removeHandler(handler)
         LIVE_ERRORS.setLevel(logging.NOTSET)
+        show(unfinished)
 
 
 def _call_format(config: RunConfig) -> str | None:

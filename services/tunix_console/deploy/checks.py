@@ -195,6 +195,7 @@ def read_model(config: RunConfig, layout: ClusterLayout, note: Note) -> ModelCon
         )
         return None
     if folder is None:
+        note(f"`{config.model}` is no folder here. It was not checked, and must be on the Hub.")
         return None
     model = read_model_config(folder)
     with _as_far_as_possible("The chat template", note):

@@ -18,7 +18,7 @@ from tunix_broker.store.run_store import RunStore
 from tunix_common.config import RunConfig
 from tunix_common.episodes import IGNORED
 from tunix_common.protos.broker_pb2 import WatchResponse
-from tunix_console.views.transcripts import doubt_about_parts, show_episode
+from tunix_console.views.transcripts import about_ignored, doubt_about_parts, show_episode
 from tunix_sampler.weights.join_check import TOLERANCES
 
 _FLAT_STEPS = 3
@@ -191,10 +191,7 @@ class Progress:
         for name in counts:
             if name.startswith(IGNORED) and name not in self._named_causes:
                 self._named_causes.add(name)
-                self.warn(
-                    f"a program asks for its own `{name.removeprefix(IGNORED)}`, which is ignored: "
-                    "replies must be sampled from the distribution that is trained."
-                )
+                self.warn(about_ignored(name))
 
     def _show_tool_errors(self) -> None:
         """A broken tool may be why the run fails before any step has had a line."""

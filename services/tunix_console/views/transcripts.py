@@ -7,6 +7,7 @@ from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.text import Text
 
+from tunix_common.episodes import IGNORED
 from tunix_common.terminal import printable
 from tunix_common.transcript import NOTE, transcript
 from tunix_common.user_code.conversion import to_text
@@ -37,6 +38,14 @@ def show_episode(console: Console, episode: dict[str, Any]) -> None:
     for message in transcript(episode):
         show_message(console, message)
     console.print()
+
+
+def about_ignored(count: str) -> str:
+    """The warning for one of an episode's counts whose name begins with `IGNORED`."""
+    return (
+        f"a program asks for its own `{count.removeprefix(IGNORED)}`, which is ignored: replies must "
+        "be sampled from the distribution that is trained."
+    )
 
 
 def doubt_about_parts(names: Collection[str]) -> str | None:
