@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from tests.support.lessons import PROMPT, Lessons
-from tests.support.runs import make_config, read_lines
+from tests.support.runs import make_config, read_lines, tunixctl
 from tunix_broker.monitoring import views
 from tunix_broker.store.retention import Export
 from tunix_broker.store.run_store import RunStore
@@ -61,6 +61,10 @@ def test_a_finished_run_shows_no_open_work(run, state):
     status, printed = view(run, "status") | {"state": state, "replicas": [replica]}, io.StringIO()
     Console(file=printed, width=200).print(overview(status))
     assert ("open episodes: 8" in printed.getvalue()) == (state != "finished")
+
+
+def test_episodes_says_when_none_matches(run):
+    assert tunixctl("episodes", run.store.run_dir, "--step", 99).stdout.startswith("The run has no")
 
 
 def test_curves_are_bounded_and_keep_the_first_and_the_last_score(run, monkeypatch):

@@ -46,6 +46,8 @@ def advise(
     if wait.get("detail") == Detail.NO_TRAINER:
         return f"The trainer lost {share} to a restart: see its log for the cause."
     fact = f"The trainer waits {share} for {_SUBJECTS[cause]}{_culprit(cause, wait)}"
+    if recent["last_step"] == 1:
+        fact = f"Only step 1 has been measured, and the start distorts it. {fact}"
     if scale := _what_to_scale(cause, wait, recent, situation, environments):
         return f"{fact}: {scale}."
     if cause == Cause.COMPILE:

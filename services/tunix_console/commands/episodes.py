@@ -35,7 +35,8 @@ def episodes(
         Split | None, typer.Option(help="Only training or only evaluation episodes.")
     ] = None,
     last: Annotated[
-        int | None, typer.Option(min=1, help=f"Only the last so many. Without --json, {_SHOWN}.")
+        int | None,
+        typer.Option(min=1, help=f"Only so many that ended last. Without --json, {_SHOWN}."),
     ] = None,
     *,
     credentials: "Credentials",
@@ -50,8 +51,11 @@ def episodes(
         "split": split and split.value,
         "last": last or (None if as_json else _SHOWN),
     }
+    episode = None
     for episode in Source(run, credentials).read("episodes", chosen):
         if as_json:
             print(json.dumps(episode))
         else:
             show_episode(console, episode)
+    if episode is None and not as_json:
+        console.print("The run has no such episodes.")

@@ -32,7 +32,7 @@ async def solve(task: dict, base_url: str, api_key: str) -> str:
             )
             message = reply.choices[0].message
             if not message.tool_calls:
-                return message.content
+                return message.content or ""
             messages.append(message)
             for call in message.tool_calls:
                 output = multiply(call.function.arguments)
