@@ -10,7 +10,7 @@ def advice(cause, detail="", busy=0.2, sampler_busy=0.3, hot=None, without=None,
     wait = {"cause": cause, "detail": detail, "environment": changes.get("environment", "web")}
     recent = {
         "seconds": 10,
-        "first_step": 2,
+        "first_step": changes.get("step", 2),
         "last_step": changes.get("step", 2),
         "trainer_busy": busy,
         "sampler_busy": sampler_busy,
