@@ -193,7 +193,7 @@ def _order_results(messages: list[Message]) -> None:
 
 def _add_system_prompt(messages: list[Message], system: str) -> None:
     """ShareGPT's data sets and Anthropic's requests keep it beside the messages."""
-    if messages[0]["role"] != "system":
+    if messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
     elif messages[0]["content"] != system:
         raise InputError("the demonstration has both a `system` and a system message. Remove one")

@@ -19,7 +19,7 @@ from tunix_common.environments.program import host_variables
 from tunix_common.errors import InputError
 from tunix_common.user_code import calls
 from tunix_common.user_code.loading import load_arguments, load_object
-from tunix_common.workloads import SandboxProgramEnvironment
+from tunix_common.workloads import McpEnvironment, SandboxProgramEnvironment
 
 if TYPE_CHECKING:
     from tunix_environment.endpoint.server import Endpoint
@@ -73,7 +73,8 @@ def load_environment(config: EnvironmentConfig) -> EnvironmentClass:
     hosted = load_class(config.cls, config.args, config.task_style, str(config.folder))
     if hosted.is_program and config.agent != AgentConfig.model_validate({}):
         raise InputError(f"`{config.name}` has a program for its agent. Leave out `agent`.")
-    if hosted.cls in _BUILT_IN and config.needs_reward and config.args.get("reward_fn") is None:
+    has_no_reward_of_its_own = hosted.cls in (*_BUILT_IN, McpEnvironment)
+    if has_no_reward_of_its_own and config.needs_reward and config.args.get("reward_fn") is None:
         raise InputError(f"{hosted.cls.__name__} {_NEEDS_REWARD}, or else a `judge`.")
     return hosted
 

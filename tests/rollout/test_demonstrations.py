@@ -188,6 +188,14 @@ def test_sharegpts_own_column_and_tool_turns_mean_what_openais_do(show):
     assert show(theirs).sampled == [f"{ONE_CALL}<|end|>A<|end|>"]
 
 
+def test_a_developers_message_takes_the_tools_as_a_system_prompt_does(show):
+    def opening(role):
+        messages = [{"role": role, "content": "S"}, *chat("Q", "A")["messages"]]
+        return {"messages": messages, "tools": [{"name": "up"}]}
+
+    assert show(opening("developer")).texts == show(opening("system")).texts
+
+
 def test_a_reply_with_a_weight_of_0_is_only_context(show):
     row = chat("1", "x", "2", "y", "3", "z", "unanswered")
     row["messages"][3]["weight"] = 0

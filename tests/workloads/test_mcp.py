@@ -9,9 +9,11 @@ import pytest
 
 from tests.support.network import until
 from tests.support.workloads import EXAMPLES, serving
+from tunix_common.config import EnvironmentConfig
 from tunix_common.errors import InputError
 from tunix_common.user_code.loading import load_object
 from tunix_common.workloads import McpEnvironment
+from tunix_environment.loading import load_environment
 
 pytestmark = pytest.mark.slow
 FOLDER = EXAMPLES / "workloads"
@@ -93,3 +95,13 @@ async def test_a_server_at_a_url_is_sent_its_token(tmp_path):
 def test_a_server_that_cannot_work_is_reported_at_the_start(servers, message):
     with pytest.raises(InputError, match=message):
         McpEnvironment.start_host({"servers": servers})
+
+
+def test_it_needs_a_reward_unless_it_has_a_judge(tmp_path):
+    args = {"tools": [f"{FOLDER}/search.py:server"]}
+    keys = {"name": "mcp", "class": "tunix_common.workloads:McpEnvironment", "args": args}
+    keys["tasks"] = tmp_path / "tasks.jsonl"
+    with pytest.raises(InputError, match="or else a `judge`"):
+        load_environment(EnvironmentConfig(**keys))
+    hosted = load_environment(EnvironmentConfig(**keys, judge=SCORE))
+    hosted.cls.start_host(hosted.args | hosted.code)

@@ -74,7 +74,7 @@ def plain_message(message: Mapping[str, Any]) -> Message:
 
 def with_system_text(messages: list[Message], text: str) -> list[Message]:
     """The messages with this text at the end of their system prompt."""
-    if messages and messages[0]["role"] == "system":
+    if messages and messages[0]["role"] in ("system", "developer"):
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 

@@ -56,8 +56,8 @@ class McpEnvironment(ToolEnvironment):
             trial.close()
             if not trial.tool_schemas:
                 raise InputError(f"McpEnvironment has no tools. List `servers`, each {_FORMS}.")
-            if not callable(trial.reward_fn):
-                raise InputError("McpEnvironment needs `reward_fn: file.py:name` in its `args`.")
+            if not (trial.reward_fn is None or callable(trial.reward_fn)):
+                raise InputError("McpEnvironment's `reward_fn` must be a function: `file.py:name`.")
 
     def close(self) -> None:
         self._sessions.close()

@@ -95,7 +95,10 @@ function draw(chart) {
   }
   Object.assign(context, { fillStyle: color("quiet"), textAlign: "center", lineJoin: "round" });
   const marks = last > first ? ticks(first, last, width / 60, unit === "step" ? 1 : 0) : [first];
-  for (const tick of marks) context.fillText(number(tick), x(tick), height - 6);
+  for (const tick of marks) {
+    const furthest = width - context.measureText(number(tick)).width / 2;
+    context.fillText(number(tick), Math.min(x(tick), furthest), height - 6);
+  }
   context.textAlign = "right";
   context.fillText(unit, LEFT - 6, height - 6);
 
