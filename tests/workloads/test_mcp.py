@@ -100,7 +100,7 @@ def test_a_server_that_cannot_work_is_reported_at_the_start(servers, message):
 def test_it_needs_a_reward_unless_it_has_a_judge(tmp_path):
     args = {"tools": [f"{FOLDER}/search.py:server"]}
     keys = {"name": "mcp", "class": "tunix_common.workloads:McpEnvironment", "args": args}
-    keys["tasks"] = tmp_path / "tasks.jsonl"
+    keys["tasks"] = str(tmp_path / "tasks.jsonl")
     with pytest.raises(InputError, match="or else a `judge`"):
         load_environment(EnvironmentConfig(**keys))
     hosted = load_environment(EnvironmentConfig(**keys, judge=SCORE))
