@@ -53,7 +53,8 @@ def test_an_evaluated_step_exports_with_its_card_and_replay_arrives_at_it(run, t
 @pytest.mark.slow
 def test_eval_scores_a_checkpoint_of_a_run_folder(run):
     before = set((run.folder / "evals").glob("*"))
-    tunixctl("eval", run.folder, "--step", 4)
+    said = tunixctl("eval", run.folder, "--step", 4).stdout
+    assert "Scoring the weights of step 4" in said and "after step 0" not in said
     (folder,) = set((run.folder / "evals").glob("*")) - before
     scored = tunix_platform.open(folder).episodes()
     in_training = run.episodes(step=4, split="eval")

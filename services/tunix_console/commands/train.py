@@ -63,6 +63,7 @@ def evaluate(
         if step is not None or (run_file.is_dir() and not has_model):
             step = str(find_checkpoint(run_dir, step).step)
             overrides.append(_path_override("model", run_dir))
+            print(f"Scoring the weights of step {step}")
         # A run folder of its own, so that the training run's record stays as it is.
         folder = run_dir / "evals" / time.strftime("%Y%m%d-%H%M%S")
         try:

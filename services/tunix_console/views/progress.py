@@ -116,7 +116,9 @@ class Progress:
         self._skipped = set(update.skipped)
 
     def _show_score(self, line: dict[str, Any]) -> None:
-        self._say(f"evaluation after step {line['step']}: {describe_score(line)}")
+        # In a run that only evaluates, step 0 may well be another run's trained model.
+        when = "" if self._config.train.steps == 0 else f" after step {line['step']}"
+        self._say(f"evaluation{when}: {describe_score(line)}")
         self._name_new_causes(line.get("troubles", {}))
         part = self._config.eval.pass_part
         for name, score in line["environments"].items():
