@@ -93,3 +93,15 @@ def test_a_run_that_fails_before_its_first_step_names_its_broken_tool(tiny_model
     progress = Progress(config, Console(file=(printed := io.StringIO())))
     progress.show(WatchResponse(state=WatchResponse.STATE_FAILED))
     assert printed.getvalue() == "warning: 1 failed tool call: search: KeyError\n"
+
+
+def test_a_failed_group_is_named_while_its_step_is_still_open(tiny_model, tmp_path, monkeypatch):
+    config = make_config(tmp_path, tiny_model, rollout={"group_size": 2})
+    broker = HandBroker(config)
+    progress = Progress(config, Console(file=(printed := io.StringIO())))
+    broker.finish(0, [None, None])
+    broker.store.commit()
+    monkeypatch.setattr("tunix_console.views.progress._SIGN_OF_LIFE_SECONDS", 0)
+    for _ in range(2):
+        progress.show(WatchResponse(state=WatchResponse.STATE_RUNNING))
+    assert printed.getvalue() == "warning: 1 failed group: error: it broke\n"

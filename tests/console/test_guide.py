@@ -61,6 +61,8 @@ def test_the_project_for_an_agent_plays(tmp_path):
     assert played.count('assistant  calls multiply with {"a": 52, "b": 37}') == 1
     stopped = tunixctl("play", tmp_path / "run.yaml", input=f"{call}\n").stdout
     assert stopped.endswith("truncated, reward 0\n")
+    wrong = tunixctl("play", tmp_path / "run.yaml", input=call.replace("multiply", "add") + "\n")
+    assert "Error: no such tool" in wrong.stdout
 
 
 def test_playing_a_command_shows_its_standard_error_and_why_it_failed(tmp_path):

@@ -50,6 +50,7 @@ class Progress:
         self._skipped: set[str] = set()
         self._has_suspects = False
         self._named_causes: set[str] = set()
+        self._failures_known_until = time.time()
         self._new_lines("evaluations")
         if earlier := self._new_lines("steps"):
             console.print(f"Resuming {config.run_dir} after step {earlier[-1]['step']}")
@@ -83,8 +84,12 @@ class Progress:
         for _, show, line in sorted(lines, key=lambda entry: entry[0]):
             show(line)
         self._show_outages(update)
+        # A step's line names what went wrong, but a broken tool or judge may let no step end.
         if update.state == WatchResponse.STATE_FAILED:
-            self._show_tool_errors()
+            self._name_causes_since(0, "tool_errors")
+        elif time.time() - (since := self._failures_known_until) > _SIGN_OF_LIFE_SECONDS:
+            self._failures_known_until = time.time()
+            self._name_causes_since(since, "failed_groups")
         if update.suspects and not self._has_suspects:
             self.warn("a task may be killing a service. The suspects are played apart, to find it.")
         self._has_suspects = update.suspects > 0
@@ -195,11 +200,13 @@ class Progress:
                 self._named_causes.add(name)
                 self.warn(about_ignored(name))
 
-    def _show_tool_errors(self) -> None:
-        """A broken tool may be why the run fails before any step has had a line."""
-        with contextlib.closing(RunStore(self._config.run_dir)) as store:
-            troubles = count_troubles(store.reports.troubled_since(0))
-        self._name_new_causes({"tool_errors": troubles["tool_errors"]})
+    def _name_causes_since(self, since: float, kind: str) -> None:
+        with (
+            contextlib.suppress(NoRun),
+            contextlib.closing(RunStore(self._config.run_dir)) as store,
+        ):
+            troubles = count_troubles(store.reports.troubled_since(since))
+            self._name_new_causes({kind: troubles[kind]})
 
     def _name_new_causes(self, troubles: Troubles) -> None:
         """Each cause is spelt out once. A failed group's is also that of its episodes."""

@@ -35,5 +35,6 @@ async def solve(task: dict, base_url: str, api_key: str) -> str:
                 return message.content or ""
             messages.append(message)
             for call in message.tool_calls:
-                output = multiply(call.function.arguments)
+                is_known = call.function.name == "multiply"
+                output = multiply(call.function.arguments) if is_known else "Error: no such tool."
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
