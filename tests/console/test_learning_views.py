@@ -63,6 +63,13 @@ def test_a_finished_run_shows_no_open_work(run, state):
     assert ("open episodes: 8" in printed.getvalue()) == (state != "finished")
 
 
+def test_a_run_that_only_evaluates_does_not_call_its_model_untrained(run):
+    run.evaluate(0, {"held": [0.9]})
+    printed = io.StringIO()
+    Console(file=printed, width=200).print(overview(view(run, "status") | {"steps": 0}))
+    assert printed.getvalue().splitlines()[1] == "The held-out reward is 0.9."
+
+
 def test_episodes_says_when_none_matches(run):
     assert tunixctl("episodes", run.store.run_dir, "--step", 99).stdout.startswith("The run has no")
 

@@ -45,6 +45,11 @@ def advise(
     share = f"{recent['idle'][cause] / recent['seconds']:.0%} of its time"
     if wait.get("detail") == Detail.NO_TRAINER:
         return f"The trainer lost {share} to a restart: see its log for the cause."
+    if wait.get("detail") == Detail.NO_SAMPLER:
+        return (
+            f"The trainer lost {share} while no sampler was ready. Unless the run has just started "
+            "or resumed, see the samplers' logs."
+        )
     fact = f"The trainer waits {share} for {_SUBJECTS[cause]}{_culprit(cause, wait)}"
     if recent["last_step"] == 1:
         fact = f"Only step 1 has been measured, and the start distorts it. {fact}"

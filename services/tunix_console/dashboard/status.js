@@ -18,8 +18,9 @@ export function showStatus(status) {
   showReplicas(status);
 }
 
-function heldOut({ last_evaluation: last, first_evaluation: first, best_evaluation: best }) {
+function heldOut({ last_evaluation: last, first_evaluation: first, best_evaluation: best, steps }) {
   if (!last) return ["Held-out reward", "–", "No evaluation has ended. It needs eval_tasks."];
+  if (steps === 0) return ["Held-out reward", number(last.reward), ""];
   const when = ({ step }) => (step ? `after step ${step}` : "before training");
   const notes = [];
   if (first && first.step !== last.step) notes.push(`${number(first.reward)} ${when(first)}`);

@@ -109,7 +109,8 @@ def _headline(status: Figures) -> Text:
     if status["state"] == "running" and (scoring := status.get("scoring")):
         text += f", {scoring} {'group' if scoring == 1 else 'groups'} being scored"
     if last := status["last_evaluation"]:
-        text += f"\nThe held-out reward is {_score(last)}."
+        only_evaluates = status["steps"] == 0
+        text += f"\nThe held-out reward is {_reward(last) if only_evaluates else _score(last)}."
         first, best = status.get("first_evaluation"), status.get("best_evaluation")
         if first and first["step"] != last["step"]:
             text += f" It was {_score(first)}."
@@ -120,7 +121,11 @@ def _headline(status: Figures) -> Text:
 
 def _score(evaluation: Figures) -> str:
     when = f"after step {evaluation['step']}" if evaluation["step"] else "before training"
-    return f"{'unknown' if evaluation['reward'] is None else number(evaluation['reward'])} {when}"
+    return f"{_reward(evaluation)} {when}"
+
+
+def _reward(evaluation: Figures) -> str:
+    return "unknown" if evaluation["reward"] is None else number(evaluation["reward"])
 
 
 def _time_table(recent: Figures) -> Table:

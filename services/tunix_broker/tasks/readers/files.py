@@ -59,7 +59,8 @@ def _read(file: BinaryIO, suffix: str, reading: Reading) -> Rows:
     if suffix not in _TEXT_READERS:
         raise InputError(
             f"{source}: a task file's name ends in .jsonl, .json, .csv, .tsv or .parquet. "
-            "Rename a spreadsheet's .txt to .tsv. For a generator, write file.py:name."
+            "Rename a spreadsheet's .txt to .tsv, and remove one that Notepad has added. For a "
+            "generator, write file.py:name."
         )
     reading.unit = "line"
     return _TEXT_READERS[suffix](io.TextIOWrapper(file, _encoding(file, reading)), reading)
