@@ -120,6 +120,7 @@ class EmbeddedEngine:
     async def take(self, version: int, tensors: Mapping[str, jax.Array]) -> None:
         """Switches to weights that are on the devices already. Call it in the sampler's turn."""
         await self._switch(version, functools.partial(self._stager.rebuild_from, tensors))
+        await asyncio.to_thread(release_freed_memory)
 
     async def _swap(self, version: int) -> None:
         async with self._between_steps():
