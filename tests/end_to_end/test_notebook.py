@@ -49,7 +49,8 @@ def test_in_a_bare_kernel_it_installs_the_package_and_smollm2_learns(tmp_path, m
     subprocess.run([venv / "bin/pip", "install", "--quiet", "ipykernel"], check=True)
     subprocess.run([venv / "bin/python", "-m", "ipykernel", "install", "--sys-prefix"], check=True)
     monkeypatch.setenv("JUPYTER_PATH", str(venv / "share/jupyter"))
-    source = f"git+{REPOSITORY.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a named requirement whose URL has no host.
+    source = f"git+{REPOSITORY.as_uri()}".replace("file://", "file://localhost")
     printed, pictures = run_notebook(tmp_path, SOURCE=source, STEPS=5, OVERRIDES=["devices=shared"])
     print(printed)
     assert list(venv.glob("lib/*/site-packages/tunix_console"))
