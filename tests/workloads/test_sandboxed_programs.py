@@ -106,7 +106,7 @@ async def solve(task, base_url, api_key):
     [
         ("subprocess.Popen(['sleep', '600'], start_new_session=True)", "completed", ""),
         ("[os.write(n, b'x' * 2**20) for n in (1, 2) * 30]", "completed", ""),
-        ("1 / 0", "error", "status 1: .* ZeroDivisionError"),
+        ("1 / 0", "error", "status 1: ZeroDivisionError"),
         ("os.kill(os.getppid(), 9)", "error", "could not run the program"),
         ("open(f'/proc/{os.getppid()}/fd/1', 'wb', 0).write(b'x' * 99)", "error", "tampered"),
         ("time.sleep(600)", "timeout", "episode_timeout"),
