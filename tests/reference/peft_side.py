@@ -7,6 +7,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
+from tests.support.reference import IN_FLOAT64, exact_logits
+
 
 def write_gemma_with_vision(folder):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -21,16 +23,13 @@ def write_gemma_with_vision(folder):
 
 
 def write_logits(answer, base, merged, adapter):
-    # A random Gated DeltaNet magnifies float32's rounding wherever it norms a small output.
-    exact = {"dtype": torch.float64, "experts_implementation": "eager"}
     models = {
-        "base": AutoModelForCausalLM.from_pretrained(base, **exact),
-        "merged": AutoModelForCausalLM.from_pretrained(merged, **exact),
-        "adapter": AutoPeftModelForCausalLM.from_pretrained(adapter, **exact),
+        "base": AutoModelForCausalLM.from_pretrained(base, **IN_FLOAT64),
+        "merged": AutoModelForCausalLM.from_pretrained(merged, **IN_FLOAT64),
+        "adapter": AutoPeftModelForCausalLM.from_pretrained(adapter, **IN_FLOAT64),
     }
-    tokens = torch.randint(11, (1, 64), generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        np.savez(answer, **{name: m(input_ids=tokens).logits.numpy() for name, m in models.items()})
+    tokens = torch.randint(11, (64,), generator=torch.Generator().manual_seed(0)).tolist()
+    np.savez(answer, **{name: exact_logits(model, tokens) for name, model in models.items()})
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+# For `from_pretrained`. transformers' grouped kernel for experts has no float64.
+IN_FLOAT64 = {"dtype": "float64", "attn_implementation": "eager", "experts_implementation": "eager"}
+
 
 def reference_python():
     """Skips the test if there is none."""
@@ -18,7 +21,7 @@ def reference_python():
 
 
 def run_reference(script, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [reference_python(), "-P", str(script), *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
@@ -46,21 +49,41 @@ def reference_logits(cases):
             }
 
 
+def exact_logits(model, tokens):
+    """Computes in float64 throughout, and rounds only the result. Load the model with `IN_FLOAT64`.
+
+    transformers casts to float32 in its norms and its delta rule, whatever the model's dtype. A random
+    Gated DeltaNet can magnify that rounding to more than the tests' tolerance.
+    """
+    import torch
+
+    def widen(value):
+        return torch.float64 if value is torch.float32 else value
+
+    class Widened(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.float:
+                function = torch.Tensor.double
+            return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+
+    with torch.no_grad(), Widened():
+        logits = model(input_ids=torch.tensor([tokens])).logits[0]
+    return logits.float().numpy()
+
+
 def _answer(request, answer):
     import numpy as np
-    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     logits = {}
     for name, (folder, sequences) in json.loads(Path(request).read_text()).items():
         assert AutoTokenizer.from_pretrained(folder).chat_template
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            folder, output_loading_info=True, **IN_FLOAT64
         )
         assert not any(report.values()), (name, report)
-        with torch.no_grad():
-            for index, tokens in enumerate(sequences):
-                logits[f"{name} {index}"] = model(torch.tensor([tokens])).logits[0].numpy()
+        for index, tokens in enumerate(sequences):
+            logits[f"{name} {index}"] = exact_logits(model, tokens)
     np.savez(answer, **logits)
 
 
