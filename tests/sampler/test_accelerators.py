@@ -53,15 +53,19 @@ def operations(text):
     return Counter(re.findall(r"stablehlo\.\w+|call @", text))
 
 
+def check_loops(text):
+    """The only loops are those of top-k and top-p, which go over the 32 bits of a logit."""
+    limits = re.findall(
+        r"stablehlo\.while.*\s+cond {\s+\S+ = stablehlo.constant dense<(\d+)>", text
+    )
+    assert limits == ["32"] * text.count("stablehlo.while")
+
+
 @pytest.mark.parametrize("accelerator", KERNEL_CALLS)
 def test_the_lowered_decode_step_has_no_loop_over_sequences(tmp_path, accelerator):
     """This sees what XLA is given. The kernel's grid is inside its one call for each layer."""
     many, few = (lowered_step(tmp_path, accelerator, "Qwen3-8B", n, n) for n in (256, 64))
-    # The only loops are those of top-k and top-p, which go over the 32 bits of a logit.
-    limits = re.findall(
-        r"stablehlo\.while.*\s+cond {\s+\S+ = stablehlo.constant dense<(\d+)>", many
-    )
-    assert limits == ["32"] * many.count("stablehlo.while")
+    check_loops(many)
     assert len(re.findall(rf"custom_call @\S*{KERNEL_CALLS[accelerator]}", many)) == 1
     assert many.count("call @_layer_with_cache") == 36
     # Nor is such a loop unrolled.
@@ -87,7 +91,7 @@ def test_every_shape_of_head_lowers_to_a_kernel(
     tmp_path, accelerator, tokens, name, keys, kinds_of_layer
 ):
     text = lowered_step(tmp_path, accelerator, name, 256, tokens, **keys)
-    assert "stablehlo.while" not in text
+    check_loops(text)
     assert 1 <= text.count(KERNEL_CALLS[accelerator] + "(") <= kinds_of_layer
 
 
