@@ -5,6 +5,7 @@ JAX_PLATFORMS=cpu python -m tests.cuda.compile_decode RUN.yaml CARD COUNT
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -18,6 +19,13 @@ from tunix_common.models.placement import device_bytes, sampler_placement
 from tunix_sampler.engines.embedded.attention.choice import attention_for
 from tunix_sampler.engines.embedded.programs import DecodePrograms
 from tunix_sampler.engines.embedded.runner import WholeStepRunner, make_attention
+
+
+def trip_counts(text):
+    """How often each loop of a compiled program goes round, or None where XLA does not know."""
+    loops = [line for line in text.splitlines() if " while(" in line]
+    counts = [re.search(r'"known_trip_count":{"n":"(\d+)"', line) for line in loops]
+    return [count and int(count[1]) for count in counts]
 
 
 def main(run_file, card, count):
@@ -34,7 +42,7 @@ def main(run_file, card, count):
         with lowering_for_absent_devices():
             step = programs.lower_step(batcher.blank(size)).compile()
         figures[name] = {
-            "loops": step.as_text().count(" while("),
+            "loops": trip_counts(step.as_text()),
             "working": step.memory_analysis().temp_size_in_bytes,
         }
     print(json.dumps(figures))

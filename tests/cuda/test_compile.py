@@ -72,4 +72,5 @@ def test_the_decode_step_compiles_and_copies_neither_cache_nor_head(
     for step in (figures["decode"], figures["prefill"]):
         assert step["working"] < figures["layer_cache"]
         if attention == "GpuAttention":
-            assert step["loops"] == 0
+            # Only top-k and top-p loop, each over the 32 bits of a logit.
+            assert step["loops"] == [32, 32]
